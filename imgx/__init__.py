@@ -1,0 +1,1 @@
+"""imgx: prompts to scenes to image datasets."""

@@ -1,0 +1,1 @@
+"""Reading prompts and scenes, validation and canonical form. Imports no torch."""

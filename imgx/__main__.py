@@ -1,0 +1,3 @@
+from imgx.cli.main import main
+
+main(prog_name="imgx")

@@ -1,0 +1,10 @@
+"""The largest input that imgx takes. Anything past a limit is refused by name."""
+
+LINE_CHARS = 1_000_000  # one line, one table cell, or one file of a prompt folder
+PROMPT_CHARS = 100_000
+JSON_CHARS = 1_000_000_000  # a .json file, which is parsed whole; JSON lines have no total limit
+NESTING = 64
+ID_CHARS = 1_000
+IMAGE_SIDE = 16_384
+STEPS = 10_000
+SEED = 2**53 - 1  # larger integers do not survive jq or JavaScript

@@ -18,7 +18,7 @@ from typing import Any
 
 import click
 
-from imgx.cli.streams import emit, say
+from imgx.cli.streams import emit, say, say_notes
 from imgx.errors import UsageError
 from imgx.scenes import settings
 from imgx.scenes.formats import FORMATS
@@ -122,8 +122,7 @@ def read_input(source: Source, default: Path | None = None) -> list[Row]:
         shard=source.shard,
         notes=notes,
     )
-    for line in notes.lines():
-        say(f"Note: {line}")
+    say_notes(notes)
     return rows
 
 

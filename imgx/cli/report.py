@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import click
 
-from imgx.cli.streams import emit, say
+from imgx.cli.streams import emit, say, say_notes
 from imgx.dataset.breaker import Breaker
 from imgx.dataset.journal import Entry
 from imgx.dataset.store import Plan, Store
@@ -41,8 +41,7 @@ class Reporter:
         self._emitting = not os.isatty(1) and not store.is_stdout
 
     def __enter__(self) -> Self:
-        for line in self.plan.notes.lines():
-            say(f"Note: {line}")
+        say_notes(self.plan.notes)
         sys.stdout.flush()
         self._stdout = os.dup(1)
         os.dup2(2, 1)
@@ -63,7 +62,7 @@ class Reporter:
     def failed(self, entry: Entry) -> None:
         if entry.reason not in self._reasons and len(self._reasons) < _FAILURES_SHOWN:
             self._reasons.add(entry.reason)
-            say(f"Failed: {describe(entry)}: {entry.reason}")
+            say(f"Failed: {entry.describe()}: {entry.reason}")
         self._advance()
         if self._left():
             self._breaker.failed(entry.reason)
@@ -98,9 +97,3 @@ class Reporter:
         if self._emitting and not emit(lines, self._stdout):
             self._emitting = False
             say(f"Note: stdout was closed; the results still go to {self.store.path}")
-
-
-def describe(entry: Entry) -> str:
-    """Which row or image an entry is."""
-    id, index = entry.key
-    return id + (f" #{index}" if index else "") + ("" if entry.seed is None else f" (seed {entry.seed})")

@@ -8,6 +8,7 @@ from contextlib import suppress
 from itertools import islice
 
 from imgx.errors import ImgxError
+from imgx.scenes.notes import Notes
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -22,6 +23,16 @@ def say(message: str) -> None:
     except OSError:
         with suppress(OSError), open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), 2)
+
+
+def say_notes(notes: Notes) -> None:
+    for line in notes.lines():
+        say(f"Note: {line}")
+
+
+def show(lines: Iterable[str]) -> None:
+    """Text for the user, on stdout."""
+    emit(printable(line).encode(errors="backslashreplace") for line in lines)
 
 
 def printable(text: str) -> str:

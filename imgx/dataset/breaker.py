@@ -5,6 +5,11 @@ import re
 from imgx.errors import ImgxError
 
 
+def cause_of(reason: str) -> str:
+    """A reason without the seeds, ports and sizes that differ from row to row."""
+    return re.sub(r"\d+", "", reason)
+
+
 class Breaker:
     """Raises `ImgxError` after `limit` failures in a row with one cause, or five times as many with any."""
 
@@ -16,7 +21,7 @@ class Breaker:
         self._cause, self._same, self._any = "", 0, 0
 
     def failed(self, reason: str) -> None:
-        cause = re.sub(r"\d+", "", reason)  # seeds, ports and sizes differ from row to row
+        cause = cause_of(reason)
         self._same = self._same + 1 if cause == self._cause else 1
         self._cause, self._any = cause, self._any + 1
         if self._same >= self.limit or self._any >= 5 * self.limit:

@@ -21,7 +21,7 @@ STATE, JOURNAL, METADATA, GALLERY = ".imgx", ".imgx/journal.jsonl", "metadata.js
 IMAGE_FORMATS = ("png", "jpg", "webp")
 # Every line has every column, with the type of its default: `datasets` fails on a column that varies.
 _CONTENT = {"model": "", "sampler": "", "steps": 0, "guidance": 0.0, "negative": "", "lora": "[]", "direct": False}
-_LAYOUT = {"context": "", "patches": 1, "warmup_steps": 0, "note": ""}  # these never make an image stale
+LAYOUT = {"context": "", "patches": 1, "warmup_steps": 0, "note": ""}  # these never make an image stale
 _SPLIT_WORD = re.compile("train|test|dev|val")  # in a file name, `datasets` takes these for a split
 
 
@@ -51,7 +51,7 @@ class ImageJob:
             "width": self.width,
             "height": self.height,
             "meta": msgspec.json.encode(row.meta).decode(),
-            **_columns(self.settings | outcome, _CONTENT | _LAYOUT),
+            **_columns(self.settings | outcome, _CONTENT | LAYOUT),
         }
 
 

@@ -28,6 +28,18 @@ class Entry(msgspec.Struct, omit_defaults=True, gc=False):
     record: msgspec.Raw = msgspec.Raw(b"")  # the line that the output holds
     reason: str = ""
     seed: int | None = None
+    about: str = ""  # the start of a failed row's prompt
+
+    def describe(self) -> str:
+        """Which row or image this is, for a message."""
+        id, index = self.key
+        parts = [
+            id,
+            index and f"#{index}",
+            self.about and repr(self.about),
+            self.seed is not None and f"(seed {self.seed})",
+        ]
+        return " ".join(str(part) for part in parts if part)
 
 
 _decode = msgspec.json.Decoder(Entry).decode

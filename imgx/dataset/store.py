@@ -84,7 +84,8 @@ class Store(ABC, Generic[Job]):
         """
         plan: Plan[Job] = Plan()
         asked: dict[Key, Row] = {}
-        retries, changes, stale = [], [], []
+        retries: list[Job] = []
+        changes, stale = [], []
         for job in jobs:
             key, row = self._identify(job)
             if key in asked:
@@ -154,7 +155,8 @@ class Store(ABC, Generic[Job]):
         return line
 
     def _record_failure(self, job: Job, reason: str, seed: int | None = None) -> Entry:
-        entry = Entry(self._identify(job)[0], "failed", reason=reason.encode(errors="replace").decode(), seed=seed)
+        key, row = self._identify(job)
+        entry = Entry(key, "failed", reason=reason.encode(errors="replace").decode(), seed=seed, about=row.prompt[:80])
         self.journal.add([entry])
         self.counts.failed += 1
         return entry
@@ -224,7 +226,7 @@ class Store(ABC, Generic[Job]):
 def _with_meta(entry: Entry, meta: dict[str, Any]) -> Entry | None:
     """The entry with these columns merged into its record, or None if it has them already."""
     record = msgspec.json.decode(entry.record)
-    held = record.get("meta") or {}
+    held: Any = record.get("meta") or {}
     as_text = isinstance(held, str)
     held = msgspec.json.decode(held) if as_text else held
     if held | meta == held:

@@ -55,7 +55,7 @@ def _from_columns(record: dict[str, Any], source: str, columns: tuple[str, ...],
             raise ValueError(f"id longer than the limit of {limits.ID_CHARS:,} characters")
 
     column = next((names[name] for name in columns if name in names), None)
-    prompt = rest.pop(column) if column else record.get("id") if columns == ("id",) else None
+    prompt: Any = rest.pop(column) if column else record.get("id") if columns == ("id",) else None
     caption = None
     if _is_caption(record):
         caption, rest, prompt = {key: value for key, value in record.items() if key != "id"}, {}, None

@@ -17,7 +17,6 @@ def table_rows(
 ) -> Iterator[tuple[str, object]]:
     """`columns` are the lower-case names of which the header has at least one."""
     csv.field_size_limit(limits.LINE_CHARS)
-    quoting = csv.QUOTE_NONE if tabs else csv.QUOTE_MINIMAL
     top = list(islice(lines, _HEADER_WITHIN))
     if not any(line.strip() for line in top):
         return
@@ -26,7 +25,11 @@ def table_rows(
         if line.strip(",;\t\n "):
             notes.add("lines above the header skipped", f"{name}:{number}")
     reader = csv.reader(
-        chain(top[start:], lines), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True
+        chain(top[start:], lines),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_NONE if tabs else csv.QUOTE_MINIMAL,
+        skipinitialspace=True,
+        strict=True,
     )
     source = f"{name}:{start + 1}"
     try:

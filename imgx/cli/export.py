@@ -1,0 +1,27 @@
+"""`imgx export`."""
+
+from pathlib import Path
+
+import click
+from tqdm import tqdm
+
+from imgx.cli.streams import say, say_notes
+from imgx.dataset import export as exporting
+from imgx.dataset.samples import read_samples
+from imgx.scenes.notes import Notes
+
+
+@click.command()
+@click.argument("folders", nargs=-1, required=True, metavar="DIR...", type=click.Path(exists=True, path_type=Path))
+@click.option("--to", required=True, type=click.Choice(exporting.TARGETS), help="The layout to write.")
+@click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="A new or empty folder.")
+@click.option(
+    "--shard-size", type=click.IntRange(1), default=1000, show_default=True, help="Images in each WebDataset tar."
+)
+def export(folders: tuple[Path, ...], to: str, output: Path, shard_size: int) -> None:
+    """Merge image folders into one imagefolder, WebDataset shards, or kohya's image and caption files."""
+    notes = Notes()
+    samples = (sample for folder in folders for sample in read_samples(folder, notes))
+    count = exporting.export(tqdm(samples, unit="image", disable=None), to, output, shard_size, notes)
+    say_notes(notes)
+    say(f"{count} images in {output}")

@@ -1,0 +1,22 @@
+"""`imgx gallery`."""
+
+from pathlib import Path
+
+import click
+from tqdm import tqdm
+
+from imgx.cli.streams import say, say_notes, show
+from imgx.dataset.gallery import write_gallery
+from imgx.scenes.notes import Notes
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path))
+def gallery(folder: Path) -> None:
+    """Write DIR/gallery.html: thumbnails with prompts, scenes, boxes and search. It opens without a server."""
+    notes = Notes()
+    with tqdm(unit="image", disable=None) as bar:
+        page, count = write_gallery(folder, notes, bar.update)
+    say_notes(notes)
+    say(f"{count} images. Open the page in a browser:")
+    show([str(page)])

@@ -1,0 +1,53 @@
+"""`imgx status`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+import msgspec
+
+from imgx.cli.streams import emit, show
+from imgx.dataset.breaker import cause_of
+from imgx.dataset.journal import Entry
+from imgx.dataset.status import Status, read_status
+
+_SHOWN = 10
+
+
+@click.command()
+@click.argument("outputs", nargs=-1, required=True, metavar="DIR|SCENES...", type=click.Path(path_type=Path))
+@click.option(
+    "--json",
+    "as_json",
+    is_flag=True,
+    envvar="IMGX_STATUS_JSON",
+    help="One JSON line for each output, with every failure.",
+)
+def status(outputs: tuple[Path, ...], as_json: bool) -> None:
+    """Show what is done, pending and failed, and why, in image folders or scenes files. Safe while a job runs."""
+    for path in outputs:
+        state = read_status(path)
+        if as_json:
+            failures = [
+                {"id": f.key[0], "index": f.key[1], "prompt": f.about, "seed": f.seed, "reason": f.reason}
+                for f in state.failures
+            ]
+            counts = {"done": state.done, "failed": len(failures), "pending": state.pending}
+            emit([msgspec.json.encode({"path": str(path), **counts, "settings": state.settings, "failures": failures})])
+        else:
+            show(_report(path, state))
+
+
+def _report(path: Path, state: Status) -> Iterator[str]:
+    yield f"{path}: {state.done} done, {len(state.failures)} failed, {state.pending} pending"
+    yield "  " + ", ".join(f"{name}={value!r}" for name, value in state.settings.items() if value is not None)
+    causes: dict[str, list[Entry]] = {}
+    for failure in state.failures:
+        causes.setdefault(cause_of(failure.reason), []).append(failure)
+    shown = 0
+    for failures in sorted(causes.values(), key=len, reverse=True)[:_SHOWN]:
+        yield f"  {len(failures)} failed: {failures[0].reason}"
+        yield from (f"    {failure.describe()}" for failure in failures[:_SHOWN])
+        shown += len(failures[:_SHOWN])
+    if shown < len(state.failures):
+        yield f"  and {len(state.failures) - shown} more; --json lists them all"

@@ -1,0 +1,98 @@
+"""`imgx train`: fit an expander to a teacher's scenes, and a drafter to an expander's."""
+
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from imgx.train.settings import NEW_DRAFTER, DrafterTraining, ExpanderTraining, Training
+
+Command = Callable[..., None]
+POSITIVE = click.IntRange(min=1)
+
+
+@click.group(context_settings={"show_default": True})
+def train() -> None:
+    """Train your own expander, then a drafter that makes it fast.
+
+    For several GPUs or machines, start the same command with `accelerate launch --no_python imgx train ...`.
+    """
+
+
+def _finite(_context: click.Context, _option: click.Parameter, value: float) -> float:
+    if not math.isfinite(value):
+        raise click.BadParameter(f"{value} is not a finite number.")
+    return value
+
+
+def _training_options(defaults: type[Training], model_help: str) -> Callable[[Command], Command]:
+    options = [
+        click.argument("scenes", nargs=-1, required=True),
+        click.option("--model", required=True, metavar="ID|DIR", help=model_help),
+        click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="Folder for the result."),
+        click.option("--epochs", type=POSITIVE, default=defaults.epochs, help="Passes over the scenes."),
+        click.option("--max-steps", type=POSITIVE, help="Train for this many steps, in place of --epochs."),
+        click.option("--batch-size", type=POSITIVE, default=defaults.batch_size, help="Scenes a step, over all GPUs."),
+        click.option(
+            "--learning-rate",
+            type=click.FloatRange(0, min_open=True),
+            default=defaults.learning_rate,
+            callback=_finite,
+            help="The schedule's peak.",
+        ),
+        click.option(
+            "--holdout",
+            type=click.FloatRange(0, 1, min_open=True, max_open=True),
+            default=defaults.holdout,
+            callback=_finite,
+            help="Share of the prompts to keep for the final figures.",
+        ),
+        click.option("--seed", type=click.IntRange(0, 2**63 - 1), default=defaults.seed, help="For weights and order."),
+        click.option("--save-every", type=POSITIVE, default=defaults.save_every, help="Steps between checkpoints."),
+        click.option("--overwrite", is_flag=True, help="Train afresh, whatever checkpoint the folder holds."),
+    ]
+
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def _print(figures: dict[str, Any] | None) -> None:
+    if figures is not None:
+        click.echo(json.dumps(figures))
+
+
+@train.command()
+@_training_options(ExpanderTraining, "The student.")
+@click.option("--rank", type=POSITIVE, default=ExpanderTraining.rank, help="LoRA rank.")
+@click.option("--merge/--no-merge", default=True, help="Write whole merged weights as well as the adapter.")
+def expander(**options: Any) -> None:
+    """Teach a student the style of the SCENES that `imgx expand` got from a teacher."""
+    from imgx.train.expander import train_expander
+
+    _print(train_expander(ExpanderTraining(**options)))
+
+
+def _shape_option(name: str, least: int, text: str) -> Callable[[Command], Command]:
+    default = f"{NEW_DRAFTER[name.replace('-', '_')]}, or that of --init"
+    return click.option(f"--{name}", type=click.IntRange(min=least), show_default=default, help=text)
+
+
+@train.command()
+@_training_options(DrafterTraining, "The target: the model that wrote SCENES.")
+@click.option("--init", metavar="ID|DIR", help="A DFlash or DSpark drafter to start from.")
+@click.option("--anchors", type=POSITIVE, default=DrafterTraining.anchors, help="Most blocks to train on in a scene.")
+@_shape_option("layers", 1, "Depth of the drafter.")
+@_shape_option("block-size", 1, "Tokens drafted at a time.")
+@_shape_option("markov-rank", 0, "Rank of the Markov head; 0 for none.")
+def drafter(**options: Any) -> None:
+    """Fit a DSpark drafter to the SCENES that `imgx expand` got from the target."""
+    from imgx.train.drafter import train_drafter
+
+    _print(train_drafter(DrafterTraining(**options)))

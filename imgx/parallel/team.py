@@ -1,0 +1,85 @@
+"""Workers that trade tensors. Everything that crosses between processes goes through `Team.exchange`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Mail = dict[int, Tensor]  # by the peer's rank in its team
+
+
+@dataclass
+class Transfer:
+    """Tensors on their way. It keeps the sent ones alive until they have left."""
+
+    received: Mail
+    sent: Mail = field(default_factory=dict)
+    requests: list[Any] = field(default_factory=list)
+
+    def wait(self) -> Mail:
+        while self.requests:
+            self.requests.pop().wait()
+        self.sent = {}
+        return self.received
+
+
+@dataclass
+class Team:
+    """The default is a team of one, which never communicates."""
+
+    size: int = 1
+    rank: int = 0
+    group: Any = None
+
+    def exchange(self, send: Mail, receive: Mail) -> Transfer:
+        """Start sending and receiving, and return at once."""
+        ops = [dist.P2POp(dist.irecv, t, group=self.group, group_peer=peer) for peer, t in receive.items()]
+        ops += [dist.P2POp(dist.isend, t, group=self.group, group_peer=peer) for peer, t in send.items()]
+        return Transfer(receive, send, dist.batch_isend_irecv(ops) if ops else [])
+
+    def gather(self, own: Tensor, shapes: Sequence[Sequence[int]], to: int | None = None) -> list[Tensor]:
+        """Every worker's tensor, on every worker or on worker `to` alone (the rest get an empty list)."""
+        own = own.contiguous()
+        peers = [peer for peer in range(self.size) if peer != self.rank]
+        keeps = to in (None, self.rank)
+        parts = {peer: own.new_empty(tuple(shapes[peer])) for peer in peers if keeps}
+        self.exchange(
+            {peer: own for peer in peers if to in (None, peer) and own.numel()},
+            {peer: part for peer, part in parts.items() if part.numel()},
+        ).wait()
+        return [parts.get(worker, own) for worker in range(self.size)] if keeps else []
+
+
+@dataclass
+class Mesh:
+    """One worker's place among the workers that share an image, which are ordered by guidance branch, then patch."""
+
+    image: Team = field(default_factory=Team)
+    patches: Team = field(default_factory=Team)  # this branch's workers, for small messages that are waited for
+    bulk: Team = field(default_factory=Team)  # the same workers on a group of their own, for background transfers
+
+    @property
+    def branches(self) -> int:
+        return self.image.size // self.patches.size
+
+    @property
+    def branch(self) -> int:
+        return self.image.rank // self.patches.size
+
+    @classmethod
+    def connect(cls, branches: int, patches: int, device: torch.device) -> "Mesh":
+        """Every process of the job calls this together."""
+        return cls(*(join_team(size, device) for size in (branches * patches, patches, patches)))
+
+
+def join_team(size: int, device: torch.device) -> Team:
+    """Cut the job's processes into consecutive teams of `size`, and return this process's."""
+    if size == 1:
+        return Team()
+    group, _ = dist.new_subgroups(size, backend="nccl" if device.type == "cuda" else "gloo")
+    # NCCL needs all of a group's members in its first operation, and later ones may involve only neighbours.
+    dist.all_reduce(torch.zeros(1, device=device), group=group)
+    return Team(size, dist.get_rank(group), group)

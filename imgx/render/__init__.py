@@ -1,0 +1,1 @@
+"""Planning, launching and running the workers that turn rows into images."""

@@ -1,0 +1,1 @@
+"""Training an expander and its drafter on the output of `imgx expand`."""

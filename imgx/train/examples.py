@@ -1,0 +1,102 @@
+"""Scenes as the token sequences that `imgx expand` serves, split into a training set and a held-out one."""
+
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+import xgrammar
+from tqdm import tqdm
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from imgx.errors import UsageError
+from imgx.expand.grammar import scene_grammar
+from imgx.expand.prompt import prompt_ids, text_ids
+from imgx.expand.reply import reply_text
+from imgx.scenes.row import Row
+
+MOST_HELD_OUT = 500  # prompts; more would cost time and tell no more
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    prompt: str
+    ids: torch.Tensor  # the prompt, the reply and the end-of-turn token
+    prompt_length: int
+
+    @property
+    def reply_length(self) -> int:
+        return len(self.ids) - self.prompt_length
+
+
+class Serving:
+    """How one model is prompted and constrained by `imgx expand`."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig, *, tuned: bool) -> None:
+        self.tokenizer, self.config, self.tuned = tokenizer, config, tuned
+        self.end_of_turn = _end_of_turn(tokenizer)
+        vocabulary = xgrammar.TokenizerInfo.from_huggingface(
+            tokenizer, vocab_size=config.vocab_size, stop_token_ids=[self.end_of_turn]
+        )
+        self.grammar = xgrammar.GrammarCompiler(vocabulary).compile_grammar(scene_grammar(tuned=tuned))
+
+    def encode(self, row: Row) -> Example:
+        """The row's tokens, or a ValueError that says why this model could never be served them."""
+        if row.scene is None:
+            raise UsageError(f"{row.source}: a prompt with no scene. Train on what `imgx expand` writes.")
+        prompt = prompt_ids(self.tokenizer, row.prompt, row.settings.get("aspect"), tuned=self.tuned)
+        reply = [*text_ids(self.tokenizer, reply_text(row.scene, tuned=self.tuned)), self.end_of_turn]
+        if len(prompt) + len(reply) > self.config.max_position_embeddings:
+            raise ValueError(f"longer than the model's context of {self.config.max_position_embeddings} tokens")
+        if not all(map(xgrammar.GrammarMatcher(self.grammar).accept_token, reply)):
+            raise ValueError("outside the expander's grammar, which needs a summary and boxes, and limits lengths")
+        return Example(row.prompt, torch.tensor(prompt + reply, dtype=torch.int32), len(prompt))
+
+    def constrain(self, logits: torch.Tensor, example: Example) -> None:
+        """Rule out, in the logits of each reply token, what the grammar would."""
+        matcher = xgrammar.GrammarMatcher(self.grammar)
+        allowed = xgrammar.allocate_token_bitmask(example.reply_length, self.config.vocab_size)
+        for position, token in enumerate(example.ids[example.prompt_length :].tolist()):
+            matcher.fill_next_token_bitmask(allowed, position)
+            matcher.accept_token(token)
+        xgrammar.apply_token_bitmask_inplace(logits, allowed.to(logits.device))
+
+
+def encode_all(rows: Sequence[Row], serving: Serving, say: Callable[[str], None]) -> list[Example]:
+    """Scenes that cannot be served are left out, and counted by cause."""
+    examples: list[Example] = []
+    skipped: dict[str, list[str]] = {}
+    for row in tqdm(rows, "Tokenising", unit="scene", disable=None, leave=False, delay=2):
+        try:
+            examples.append(serving.encode(row))
+        except ValueError as error:
+            skipped.setdefault(str(error), []).append(row.source)
+    for cause, sources in skipped.items():
+        say(f"Left out {len(sources)} of {len(rows)} scenes, first {sources[0]}: {cause}.")
+    return examples
+
+
+def split(examples: Sequence[Example], share: float) -> tuple[list[Example], list[Example]]:
+    """Training and held-out examples. All scenes of one prompt fall on one side, whatever the order of the input."""
+    ordered = sorted(examples, key=lambda e: (hashlib.sha256(e.prompt.encode()).digest(), e.ids.numpy().tobytes()))
+    prompts = list(dict.fromkeys(example.prompt for example in ordered))
+    if len(prompts) < 2:
+        raise UsageError("training needs usable scenes of at least two prompts, because one is held out")
+    held = set(prompts[: min(math.ceil(share * len(prompts)), MOST_HELD_OUT, len(prompts) - 1)])
+    return [e for e in ordered if e.prompt not in held], [e for e in ordered if e.prompt in held]
+
+
+def digest(examples: Sequence[Example]) -> str:
+    total = hashlib.sha256()
+    for example in examples:
+        total.update(example.ids.numpy().tobytes())
+    return total.hexdigest()
+
+
+def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int:
+    """The control token that the chat template puts after a reply. It is not always the end-of-text token."""
+    turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\0"}]
+    after = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("\0")[2]
+    ids = tokenizer.encode(after, add_special_tokens=False)
+    return next((token for token in ids if token in tokenizer.added_tokens_decoder), tokenizer.eos_token_id)

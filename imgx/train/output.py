@@ -1,0 +1,157 @@
+"""A training's output folder: who may write there, its checkpoint, and the finished files."""
+
+import json
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from tqdm import tqdm
+
+from imgx.errors import ImgxError, UsageError
+from imgx.train.settings import FREE_ON_RESUME, Training
+
+VERSION = 1
+MARKER = "imgx.json"
+
+
+class Output:
+    """Every process reads the folder. Only the `main` one writes to it, or to stderr."""
+
+    def __init__(self, settings: Training, kind: str, main: bool) -> None:
+        self.settings, self.kind, self.main = settings, kind, main
+        self.folder = settings.output
+        self.state = self.folder / ".imgx" / f"train-{kind}"
+        self.file = self.state / "checkpoint.safetensors"
+        self.recipe = {name: value for name, value in asdict(settings).items() if name not in FREE_ON_RESUME}
+        for name in ("model", "init"):
+            if (source := self.recipe.get(name)) and Path(source).exists():
+                self.recipe[name] = str(Path(source).resolve())
+                if Path(source).resolve().is_relative_to(self.folder.resolve()):
+                    raise UsageError(f"-o {self.folder} would be written over --{name} {source}: choose another folder")
+
+    def say(self, message: str) -> None:
+        if self.main:
+            tqdm.write(message, file=sys.stderr)
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep other runs out. A folder that holds anything but this kind of training is never touched."""
+        if not self.main:
+            yield
+            return
+        if not self.state.is_dir() and self.folder.exists() and (self.folder.is_file() or any(self.folder.iterdir())):
+            raise UsageError(f"{self.folder} holds something that `imgx train {self.kind}` did not write: change -o")
+        lock = FileLock(self.state / "lock", timeout=0)
+        try:
+            self.state.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise UsageError(f"another training is writing to {self.folder}") from None
+        except OSError as error:
+            raise UsageError(f"cannot write to {self.folder}: {error.strerror}") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def check(self, scenes_digest: str) -> None:
+        """Refuse to go on from a checkpoint that was made in another way."""
+        self.recipe["scenes"] = scenes_digest
+        way_out = "use another -o, or --overwrite to train afresh"
+        if self.settings.overwrite:
+            return
+        if not self.file.exists():
+            if (self.folder / MARKER).exists():
+                raise UsageError(f"{self.folder} holds a finished {self.kind} and no checkpoint: {way_out}")
+            return
+        try:
+            saved = self._header()
+        except (SafetensorError, ValueError, KeyError, TypeError) as error:
+            raise UsageError(f"{self.file} is damaged ({error}): {way_out}") from error
+        if saved["version"] != VERSION:
+            raise UsageError(f"{self.file} has version {saved['version']}, and this imgx reads {VERSION}: {way_out}")
+        for name, value in self.recipe.items():
+            if (before := saved["recipe"].get(name)) != value:
+                change = (
+                    "on other scenes" if name == "scenes" else f"with --{name.replace('_', '-')} {before}, not {value}"
+                )
+                raise UsageError(f"{self.folder} was trained {change}: {way_out}")
+
+    def restore(self, weights: Mapping[str, torch.Tensor], optimizer: torch.optim.Optimizer) -> int:
+        """Load the checkpoint, if there is one to go on from, and return its step."""
+        if self.settings.overwrite or not self.file.exists():
+            return 0
+        numbers = {name: number for number, name in enumerate(weights)}
+        state = optimizer.state_dict()
+        for key, tensor in load_file(self.file).items():
+            part, name = key.split("/")
+            if part == "weight":
+                weights[name].data.copy_(tensor)
+            else:
+                state["state"].setdefault(numbers[name], {})[part] = tensor.clone()
+        optimizer.load_state_dict(state)
+        return self._header()["step"]
+
+    def checkpoint(self, step: int, weights: Mapping[str, torch.Tensor], optimizer: torch.optim.Optimizer) -> None:
+        """Weights, optimiser and step share one file, so one rename replaces them together."""
+        if not self.main:
+            return
+        tensors = {
+            f"{part}/{name}": tensor.detach()
+            for name, weight in weights.items()
+            for part, tensor in {"weight": weight, **optimizer.state[weight]}.items()
+        }
+        header = json.dumps({"version": VERSION, "step": step, "recipe": self.recipe})
+        with self._staging() as stage:
+            save_file(tensors, stage / self.file.name, {"imgx": header})
+            _move(stage / self.file.name, self.file)
+
+    def publish(self, write: Callable[[Path], None], marker: dict[str, Any]) -> None:
+        """Replace the finished files with those that `write` makes. The user's own files stay."""
+        if not self.main:
+            return
+        listing = self.state / "files.json"
+        with self._staging() as stage:
+            write(stage)
+            for folder in (stage, *(path for path in stage.iterdir() if path.is_dir())):
+                (folder / MARKER).write_text(json.dumps({"version": VERSION, "kind": self.kind, **marker}) + "\n")
+            names = [str(path.relative_to(stage)) for path in stage.rglob("*") if path.is_file()]
+            for name in json.loads(listing.read_bytes()) if listing.exists() else []:
+                (self.folder / name).unlink(missing_ok=True)
+            (stage / listing.name).write_text(json.dumps(names))
+            _move(stage / listing.name, listing)
+            # A model does not load without its config, so one that is half in place cannot be used by mistake.
+            for name in sorted(names, key=lambda name: name.endswith("config.json")):
+                _move(stage / name, self.folder / name)
+
+    def _header(self) -> dict[str, Any]:
+        with safe_open(self.file, "pt") as file:
+            return json.loads(file.metadata()["imgx"])
+
+    @contextmanager
+    def _staging(self) -> Iterator[Path]:
+        stage = self.state / "staging"
+        shutil.rmtree(stage, ignore_errors=True)
+        try:
+            stage.mkdir()
+            yield stage
+        except (OSError, SafetensorError) as error:
+            raise ImgxError(f"cannot write to {self.folder}: {error}. The last checkpoint is kept.") from error
+        finally:
+            shutil.rmtree(stage, ignore_errors=True)
+
+
+def _move(source: Path, target: Path) -> None:
+    with source.open("rb") as file:
+        os.fsync(file.fileno())
+    target.parent.mkdir(exist_ok=True)
+    source.replace(target)

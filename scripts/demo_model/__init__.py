@@ -1,0 +1,1 @@
+"""Trains the bundled demo model: `python -m scripts.demo_model OUT`."""

@@ -1,0 +1,146 @@
+"""Train the demo model on one CPU core. Its two parts are independent: `python -m scripts.demo_model unet|vae OUT`."""
+
+import random
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from imgx.parallel.bands import Bands
+from imgx.parallel.context import Context, Policy
+from imgx.parallel.regions import Text
+from imgx.parallel.unet import parallelise_unet
+from imgx.render import clip
+from scripts.demo_model import data
+from scripts.demo_model.model import NATIVE, WIDTH, pipeline
+
+BATCH = 12
+
+
+def orthogonalised(update: Tensor) -> Tensor:
+    """Muon's Newton-Schulz iteration. torch.optim.Muon takes no convolutions, and its bfloat16 is slow on most CPUs."""
+    x = update.flatten(1)
+    tall = x.shape[0] > x.shape[1]
+    x = (x.T if tall else x) / (x.norm() + 1e-7)
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return (x.T if tall else x).reshape(update.shape) * 0.2 * max(x.shape) ** 0.5
+
+
+def fit(model: nn.Module, loss: Callable[[float], Tensor], steps: int, rate: float, save: Callable[[], None]) -> None:
+    """Muon on the hidden matrices and Adam on the rest. `loss` is told how far the training has come."""
+    named = dict(model.named_parameters())
+    hidden = {p: torch.zeros_like(p) for name, p in named.items() if p.ndim > 1 and min(p.shape[:2]) >= 8 and "embeddings." not in name}
+    adam = torch.optim.Adam([p for p in named.values() if p not in hidden], betas=(0.9, 0.99), fused=True)
+    mean, started = 0.0, time.process_time()
+    for step in range(1, steps + 1):
+        adam.param_groups[0]["lr"] = now = rate * min(step / 40, 1, 0.02 + (1 - step / steps) / 0.6)
+        model.zero_grad()
+        (value := loss(step / steps)).backward()
+        nn.utils.clip_grad_norm_(named.values(), 1.0, foreach=True)
+        adam.step()
+        with torch.no_grad():
+            for p, momentum in hidden.items():
+                if p.grad is not None:
+                    p.mul_(1 - 0.02 * now).sub_(orthogonalised(p.grad.lerp(momentum.lerp_(p.grad, 0.07), 0.93)), alpha=now)
+        mean += value.item() / 50
+        if step % 50 == 0 or step == steps:
+            print(f"step {step} loss {mean:.4f} cpu {time.process_time() - started:.0f} s", flush=True)
+            mean = 0.0
+            save()
+
+
+def vae_loss(pipe: Any, rng: random.Random) -> tuple[nn.Module, Callable[[float], Tensor]]:
+    def loss(progress: float) -> Tensor:
+        size, count = rng.choice([(64, 4)] if progress < 0.6 else [(64, 4), (128, 2)])
+        scenes = [data.layout(rng, rng.choice([1, 1, 2, 3]), rng.choice([0.5, 1, 1, 2])) for _ in range(count)]
+        pictures = torch.stack([data.draw(shapes, rng.choice(list(data.GROUNDS)), size) for shapes in scenes])
+        target, pixels = data.latent(pictures), pictures[:, :3]
+        blurred = F.interpolate(F.avg_pool2d(pixels, 2), scale_factor=2, mode="bicubic")
+        encoded = pipe.vae.encode(rng.choice([pixels, blurred])).latent_dist
+        decoded = pipe.vae.decode(target + torch.randn_like(target) * rng.uniform(0, 0.08)).sample
+        certain = 0.002 * (encoded.logvar + 10).abs().mean()
+        return F.smooth_l1_loss(encoded.mean, target, beta=0.05) + F.smooth_l1_loss(decoded, pixels, beta=0.05) + certain
+
+    return pipe.vae.to(memory_format=torch.channels_last), loss
+
+
+def unet_loss(pipe: Any, rng: random.Random) -> tuple[nn.Module, Callable[[float], Tensor]]:
+    """Trains the U-Net and both text encoders, through the same regional cross-attention that renders scenes."""
+    context = Context()
+    parallelise_unet(pipe.unet, context)
+    encoders = [(pipe.tokenizer, pipe.text_encoder), (pipe.tokenizer_2, pipe.text_encoder_2)]
+    facts = [*data.GROUNDS, *(f"{ink} {form}" for ink in data.INKS for form in data.FORMS)]
+    reader = nn.Linear(WIDTH, len(facts))  # guessing the facts from the pooled text teaches the encoders to read sooner
+    cells = NATIVE // 8
+
+    def loss(_: float) -> Tensor:
+        clean, times, prompts, truths = [], [], [], []
+        for _sample in range(BATCH):
+            boxed, close = rng.random() < 0.5, rng.random() < 0.12
+            shapes = data.layout(rng, rng.choice([1, 2, 2, 3] if boxed else [1, 1, 1, 2]), rng.uniform(1.5, 4) if close else 1)
+            ground = rng.choice(list(data.GROUNDS))
+            clean.append(data.latent(data.draw(shapes, ground, NATIVE)))
+            # Most steps go to the noise levels at which shapes are placed.
+            times.append(rng.randrange(450) if close else rng.randrange(*rng.choice([(0, 1000), (400, 900)])))
+            prompts.append(data.regions(rng, shapes, ground) if boxed else (data.caption(rng, shapes, ground), {}))
+            present = {ground, *(f"{s.ink} {s.form}" for s in shapes if f"{s.ink} {s.form}" in prompts[-1][0])}
+            truths.append([float(fact in present) for fact in facts])
+        states, pooled = clip.encode(encoders, [text for whole, boxes in prompts for text in (whole, *boxes.values())])
+        texts, firsts, at = [], [], 0
+        kept = torch.tensor([rng.random() > 0.1 for _ in prompts])  # the rest learn the unconditional branch
+        for keep, (_whole, boxes) in zip(kept, prompts, strict=True):
+            own = Text(states[at : at + 1 + len(boxes)], [(t / 1e3, x / 1e3, b / 1e3, r / 1e3) for t, x, b, r in boxes])
+            texts.append(own if keep else Text([torch.zeros(77, 2 * WIDTH)]))
+            firsts.append(at)
+            at += 1 + len(boxes)
+        x, t = torch.stack(clean), torch.tensor(times)
+        alpha, noise = pipe.scheduler.alphas_cumprod[t].view(-1, 1, 1, 1), torch.randn_like(x)
+        sizes = torch.tensor([[h, w, 0, 0, h, w] for h, w in ((rng.randint(160, 384), rng.randint(160, 384)) for _ in prompts)])
+        with context.stage(Bands.split(cells, cells, 1), Policy()):
+            velocity = pipe.unet(
+                alpha.sqrt() * x + (1 - alpha).sqrt() * noise, t, x.new_zeros(BATCH, 1, 1), cross_attention_kwargs={"texts": texts},
+                added_cond_kwargs={"text_embeds": pooled[firsts] * kept[:, None], "time_ids": sizes},
+            ).sample  # fmt: skip
+        reading = F.binary_cross_entropy_with_logits(reader(pooled[firsts]), torch.tensor(truths))
+        return F.mse_loss(velocity, alpha.sqrt() * noise - (1 - alpha).sqrt() * x) + 0.05 * reading
+
+    unet = pipe.unet.to(memory_format=torch.channels_last)
+    return nn.ModuleList([unet, pipe.text_encoder, pipe.text_encoder_2, reader]), loss
+
+
+@click.command(help=__doc__)
+@click.argument("part", type=click.Choice(["unet", "vae"]))
+@click.argument("out", type=click.Path(path_type=Path))
+@click.option("--steps", type=int, help="[default: 4000 for the U-Net, 2500 for the VAE]")
+def main(part: str, out: Path, steps: int | None) -> None:
+    torch.manual_seed(0)
+    torch.set_flush_denormal(True)
+    pipe = pipeline()
+    names = ["vae"] if part == "vae" else [name for name, piece in pipe.components.items() if piece is not None and name != "vae"]
+
+    def save() -> None:
+        pipe.save_config(out)
+        for name in names:
+            piece = getattr(pipe, name)
+            halved = {k: v.half().contiguous() for k, v in piece.state_dict().items()} if isinstance(piece, nn.Module) else None
+            if halved is None:
+                piece.save_pretrained(out / name)
+            else:
+                (piece.config.save_pretrained if name.startswith("text") else piece.save_config)(out / name)
+                file = "model.safetensors" if name.startswith("text") else "diffusion_pytorch_model.safetensors"
+                save_file(halved, out / name / file, {"format": "pt"})
+
+    model, loss = (vae_loss if part == "vae" else unet_loss)(pipe, random.Random(0))
+    fit(model, loss, steps or (2500 if part == "vae" else 4000), 3e-3, save)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+import json
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, Qwen3_5MoeTextConfig, Qwen3MoeConfig
+
+from imgx.expand.prompt import prompt_ids, tuned_base
+from imgx.expand.reply import parse_reply
+from imgx.scenes.row import Row
+from imgx.train.examples import Example, Serving, split
+from imgx.train.expander import ReplyLoss, add_lora
+
+load = AutoModelForCausalLM.from_pretrained
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention", "full_attention"],
+    "shared_expert_intermediate_size": 16,
+    **{f"linear_{part}_head_dim": 8 for part in ("key", "value")},
+    **{f"linear_num_{part}_heads": 2 for part in ("key", "value")},
+}
+
+
+@pytest.fixture
+def example(base, tokenizer, records):
+    row = Row("0", records[0]["prompt"], records[0]["scene"], settings={"aspect": "16:9"})
+    return Serving(tokenizer, load(base).config, tuned=True).encode(row)
+
+
+def test_held_out_loss_falls(student):
+    _, figures = student
+    assert (figures["steps"], figures["train_scenes"], figures["held_out_scenes"]) == (80, 11, 1)
+    assert figures["loss"] < 0.6 * figures["loss_before"]
+
+
+def test_an_example_is_the_served_prompt_then_the_scene_then_the_end_of_the_turn(example, tokenizer, records):
+    ids = example.ids.tolist()
+    assert ids[: example.prompt_length] == prompt_ids(tokenizer, records[0]["prompt"], "16:9", tuned=True)
+    assert parse_reply(tokenizer.decode(ids[example.prompt_length : -1])) == records[0]["scene"]
+    assert tokenizer.decode(ids[-1]) == "<|im_end|>"
+
+
+def test_the_loss_is_on_the_reply_only(base, example):
+    ids = example.ids.long()[None]
+    labels = ids.masked_fill(torch.arange(ids.shape[1]) < example.prompt_length, -100)
+    torch.testing.assert_close(ReplyLoss(add_lora(load(base), 4))(example), load(base)(ids, labels=labels).loss)
+
+
+def test_merged_weights_and_adapter_are_the_same_model(student, base, example):
+    folder, ids = student[0], example.ids.long()[None]
+    merged = load(folder)(ids).logits
+    adapted = PeftModel.from_pretrained(load(base), folder / "adapter")(ids).logits
+    torch.testing.assert_close(merged, adapted, atol=1e-3, rtol=1e-3)
+    assert (merged - load(base)(ids).logits).abs().max() > 1
+    assert tuned_base(str(folder)) == tuned_base(str(folder / "adapter")) == str(base)
+
+
+def test_no_merge_leaves_only_the_adapter_and_the_users_files(train, base, tmp_path):
+    train("expander", base, tmp_path)
+    (tmp_path / "notes.txt").write_text("mine")
+    train("expander", base, tmp_path, "--no-merge")
+    assert [path.name for path in tmp_path.glob("**/*model.safetensors")] == ["adapter_model.safetensors"]
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["base_model_name_or_path"] == str(base)
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(("kind", "shape"), [(Qwen3MoeConfig, EXPERTS), (Qwen3_5MoeTextConfig, EXPERTS | HYBRID)])
+def test_experts_and_routers_are_frozen(train, make_model, tmp_path, kind, shape):
+    model = make_model(kind, **shape)
+    train("expander", model, tmp_path)
+    before, after = load(model).state_dict(), load(tmp_path).state_dict()
+    assert any(".mlp.experts." in name for name in before) and any(".mlp.gate." in name for name in before)
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {name for name in before if ".self_attn." in name and name.endswith("_proj.weight")}
+    assert all(".self_attn." in name for name in load_file(tmp_path / "adapter" / "adapter_model.safetensors"))
+
+
+def test_a_prompt_is_never_on_both_sides_of_the_split():
+    examples = [Example(f"prompt {n % 20}", torch.tensor([n]), 0) for n in range(60)]
+    training, held_out = split(examples, 0.1)
+    assert (len(training), len(held_out)) == (54, 6)
+    assert not {e.prompt for e in training} & {e.prompt for e in held_out}
+    assert [int(e.ids) for e in split(examples[::-1], 0.1)[1]] == [int(e.ids) for e in held_out]

@@ -1,5 +1,6 @@
 """From one value of an input file to a `Row`: which column is the prompt, the scene, a setting, or `meta`."""
 
+import unicodedata
 from typing import Any
 
 from imgx.scenes import limits
@@ -28,6 +29,8 @@ def to_row(value: object, source: str, columns: tuple[str, ...], notes: Notes) -
     if not row.prompt:
         notes.add("rows with an empty prompt skipped", source)
         return None
+    if not row.prompt.isascii():  # text that looks the same gets the same id and the same tokens
+        row.prompt = unicodedata.normalize("NFC", row.prompt).replace("\xa0", " ")
     if "--" in row.prompt:
         row.prompt, written, ignored = split_flags(row.prompt)
         row.settings = typed(written) | row.settings
@@ -50,7 +53,8 @@ def _from_columns(record: dict[str, Any], source: str, columns: tuple[str, ...],
     recorded = "file_name" in rest and "id" in rest and "seed" in rest
     row = Row("", "", source=source)
     if "id" in names:
-        row.id = _text(rest.pop(names.pop("id")), "id")
+        id = rest.pop(names.pop("id"))
+        row.id = _text(int(id) if isinstance(id, float) and id.is_integer() else id, "id")  # pandas writes 7 as 7.0
         if len(row.id) > limits.ID_CHARS:
             raise ValueError(f"id longer than the limit of {limits.ID_CHARS:,} characters")
 

@@ -14,7 +14,7 @@ _IGNORED = re.compile(
     r"|restore_faces|do_not_save_\w+"
 )
 # A quoted stretch is matched so as to be passed over. A quote after a word, as in 9" pie, opens none.
-_FLAG = re.compile(r'(?<!\w)"(?:[^"\\]|\\.)*"|(?:^|(?<=\s))--([A-Za-z]\w*)(?:=|\s+|$)')
+_FLAG = re.compile(r'(?<![\w\\])"(?:[^"\\]|\\.)*"|(?:^|(?<=\s))--([A-Za-z]\w*)(?:=|\s+|$)')
 
 
 def split_flags(line: str) -> tuple[str, dict[str, str], list[str]]:

@@ -13,7 +13,7 @@ from typing import Any, TextIO
 from imgx.errors import UsageError
 from imgx.scenes import limits
 from imgx.scenes.notes import Notes
-from imgx.scenes.tables import table_rows
+from imgx.scenes.tables import FENCE, table_rows
 
 FORMATS = ("txt", "csv", "tsv", "json", "jsonl")
 Items = Iterator[tuple[str, object]]
@@ -37,7 +37,7 @@ def items(file: str, input_format: str | None, columns: tuple[str, ...], notes: 
             elif kind in ("csv", "tsv"):
                 yield from table_rows(_lines(stream, name), name, kind == "tsv", columns, notes)
             else:
-                yield from _line_items(_lines(stream, name), name, kind, notes)
+                yield from _line_items(_lines(stream, name), name, kind, columns, notes)
     except OSError as error:
         raise UsageError(f"cannot read {error.filename or name}: {error.strerror}") from None
 
@@ -100,24 +100,29 @@ def _json_item(text: str) -> object:
         return error
 
 
-def _line_items(lines: Iterator[str], name: str, kind: str | None, notes: Notes) -> Items:
+def _line_items(lines: Iterator[str], name: str, kind: str | None, columns: tuple[str, ...], notes: Notes) -> Items:
     """With no `kind`, the first line decides between text and JSON lines, and the rest must agree."""
     guessing = kind is None
     for number, line in enumerate(lines, 1):
         if not (line := line.strip()):
             continue
         source = f"{name}:{number}"
-        if line[0] == "#" and (len(line) == 1 or line[1].isspace()):
+        if line[0] in "#`" and (line.split(maxsplit=1)[0] == "#" or FENCE.fullmatch(line)):
             notes.add("comment lines skipped", source)
             continue
         is_json = guessing and line[0] in "{[" and _LOOKS_LIKE_JSON.match(line)
-        kind = kind or ("jsonl" if is_json else "txt")
+        if kind is None:
+            kind = "jsonl" if is_json else "txt"
+            if not is_json and any(cell.strip('" ') in columns for cell in re.split("[,;\t]", line.lower())):
+                notes.add("headers read as a prompt (for a table, use --input-format csv or tsv)", source)
         if kind == "jsonl":
             yield source, _json_item(line)
         elif is_json:
             fix = "repair the lines above, or use --input-format txt if every line is a prompt"
             yield source, ValueError(f"JSON after lines that are not JSON; {fix}")
         else:
+            if '{"' in line:
+                notes.add("lines with JSON inside, read as plain prompts", source)
             yield source, line
 
 
@@ -129,7 +134,7 @@ def _document(stream: TextIO, name: str, columns: tuple[str, ...], notes: Notes)
         value = parse_json(text)
     except json.JSONDecodeError as error:
         if error.msg == "Extra data" and "\n" not in text[: error.pos].strip():  # JSON lines under a .json name
-            yield from _line_items(iter(text.split("\n")), name, "jsonl", notes)
+            yield from _line_items(iter(text.split("\n")), name, "jsonl", columns, notes)
             return
         raise UsageError(f"{name}:{error.lineno}: broken JSON at character {error.colno}: {error.msg}") from None
     except ValueError as error:

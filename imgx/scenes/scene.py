@@ -11,6 +11,7 @@ from imgx.resources import SCHEMAS
 from imgx.scenes.row import Scene
 
 _HEX = re.compile(r"#([0-9A-Fa-f]{3}){1,2}")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class SceneError(ValueError):
@@ -68,6 +69,8 @@ def _repair(value: Any, node: dict[str, Any]) -> Any:
         return ordered if len(ordered) == len(value) else value | ordered
     if isinstance(value, list) and "items" in node:
         return [_repair(item, node["items"]) for item in value]
+    if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
+        raise SceneError(f"$: the text {value!a:.60} holds half of a character (a lone surrogate)")
     if "pattern" in node and isinstance(value, str) and _HEX.fullmatch(value):
         return (value if len(value) == 7 else "#" + "".join(digit * 2 for digit in value[1:])).upper()
     if isinstance(value, float) and value.is_integer():

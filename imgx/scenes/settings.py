@@ -7,6 +7,7 @@ from typing import Any
 from imgx.scenes import limits
 
 _ASPECT = re.compile(r"(\d{1,5}(?:\.\d{1,5})?)\s*[:x/]\s*(\d{1,5}(?:\.\d{1,5})?)")
+_DECIMAL_COMMA = re.compile(r"\d+,\d\d?")  # with three digits it could be a thousands mark
 
 
 def aspect(value: object) -> str:
@@ -20,6 +21,8 @@ def aspect(value: object) -> str:
 
 def _number(kind: type, low: int, high: int) -> Callable[[Any], Any]:
     def parse(value: Any) -> Any:
+        if isinstance(value, str) and _DECIMAL_COMMA.fullmatch(value):
+            value = value.replace(",", ".")
         try:
             number = float(value)  # exact over every range here; spreadsheets write 20 as 20.0
         except (TypeError, ValueError, OverflowError):

@@ -1,0 +1,109 @@
+"""Small jobs on the real stores, with seeded noise for images. As a script, it is a command like `imgx render`."""
+
+import json
+import random
+from pathlib import Path
+
+import click
+from PIL import Image
+
+from imgx.cli.options import job_options, read_input
+from imgx.cli.report import Reporter
+from imgx.dataset.folder import ImageFolder, ImageJob
+from imgx.dataset.images import save_image
+from imgx.dataset.scene_file import SceneFile
+from imgx.dataset.seeds import image_seed
+from imgx.errors import ImgxError
+from imgx.scenes.row import Row
+
+SETTINGS = {"model": "noise", "sampler": "euler", "steps": 4, "guidance": 5}
+
+
+def scene_of(prompt):
+    elements = [{"type": "obj", "bbox": [100, 500, 400, 900], "desc": prompt}]
+    return {
+        "high_level_description": prompt,
+        "compositional_deconstruction": {"background": "plain", "elements": elements},
+    }
+
+
+def rows_of(*prompts):
+    return [Row(f"r{n}", prompt, source=f"input:{n + 1}") for n, prompt in enumerate(prompts)]
+
+
+def numbered(count):
+    return rows_of(*(f"thing {n}" for n in range(count)))
+
+
+def job_of(row, size=(8, 8), settings=SETTINGS):
+    index = row.index or 0
+    seed = row.settings.get("seed", image_seed(0, row.id, index))
+    return ImageJob(row, index, seed, *size, settings | row.settings)
+
+
+def noise(seed, size):
+    return Image.frombytes("RGB", size, random.Random(seed).randbytes(3 * size[0] * size[1]))
+
+
+def draw(folder, job):
+    temporary = folder.temporary(job)
+    save_image(noise(job.seed, (job.width, job.height)), temporary, folder.format, job.record())
+    return folder.finish(job, temporary)
+
+
+def render(path, rows, *, failing=(), format="png", size=(8, 8), settings=SETTINGS, overwrite=False):
+    with ImageFolder(path, settings, format, overwrite) as folder:
+        plan = folder.plan(job_of(row, size, settings) for row in rows)
+        for job in plan.pending:
+            folder.fail(job, "NaN in the latents") if job.row.id in failing else draw(folder, job)
+    return [job.row.id for job in plan.pending], plan.notes.lines()
+
+
+def expand(path, rows, *, failing=(), settings=SETTINGS, overwrite=False):
+    with SceneFile(path, settings, overwrite) as store:
+        plan = store.plan(rows)
+        for row in plan.pending:
+            store.fail(row, "the model is down") if row.id in failing else store.finish(row, scene_of(row.prompt))
+    return [row.id for row in plan.pending], plan.notes.lines()
+
+
+def listing(path):
+    return path / "metadata.jsonl" if path.is_dir() else path
+
+
+def records(path):
+    return [json.loads(line) for line in listing(path).read_bytes().splitlines()]
+
+
+def rewrite(path, edited):
+    listing(path).write_text("".join(json.dumps(record) + "\n" for record in edited))
+
+
+def contents(folder):
+    """Every file that is not hidden."""
+    files = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return {str(name): (folder / name).read_bytes() for name in files if not str(name).startswith(".")}
+
+
+@click.command()
+@job_options
+@click.option("-o", "--output", type=Path)
+@click.option("--failing", default="\0", help="Rows with this in their prompt fail.")
+def command(source, overwrite, dry_run, output, failing):
+    rows = read_input(source)
+    with SceneFile(output, SETTINGS, overwrite) as store:
+        plan = store.plan(rows)
+        with Reporter(store, plan) as report:
+            print("a library's noise")
+            for row in plan.pending:
+                if failing in row.prompt:
+                    report.failed(store.fail(row, "the model is down"))
+                else:
+                    report.done(store.finish(row, scene_of(row.prompt)))
+
+
+if __name__ == "__main__":
+    try:
+        command()
+    except ImgxError as error:
+        raise SystemExit(f"Error: {error}") from None

@@ -7,7 +7,8 @@ from tqdm import tqdm
 
 from imgx.cli.streams import say, say_notes
 from imgx.dataset import export as exporting
-from imgx.dataset.samples import read_samples
+from imgx.dataset.samples import count_listed, read_samples
+from imgx.errors import UsageError
 from imgx.scenes.notes import Notes
 
 
@@ -20,8 +21,12 @@ from imgx.scenes.notes import Notes
 )
 def export(folders: tuple[Path, ...], to: str, output: Path, shard_size: int) -> None:
     """Merge image folders into one imagefolder, WebDataset shards, or kohya's image and caption files."""
+    for folder in folders:
+        if output.resolve().is_relative_to(folder.resolve()):
+            raise UsageError(f"-o {output} is inside {folder}, which would then no longer load; write it elsewhere")
     notes = Notes()
     samples = (sample for folder in folders for sample in read_samples(folder, notes))
-    count = exporting.export(tqdm(samples, unit="image", disable=None), to, output, shard_size, notes)
+    with tqdm(samples, total=sum(map(count_listed, folders)), unit="image", disable=None) as bar:
+        count = exporting.export(bar, to, output, shard_size, notes)
     say_notes(notes)
     say(f"{count} images in {output}")

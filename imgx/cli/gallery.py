@@ -7,6 +7,7 @@ from tqdm import tqdm
 
 from imgx.cli.streams import say, say_notes, show
 from imgx.dataset.gallery import write_gallery
+from imgx.dataset.samples import count_listed
 from imgx.scenes.notes import Notes
 
 
@@ -15,7 +16,7 @@ from imgx.scenes.notes import Notes
 def gallery(folder: Path) -> None:
     """Write DIR/gallery.html: thumbnails with prompts, scenes, boxes and search. It opens without a server."""
     notes = Notes()
-    with tqdm(unit="image", disable=None) as bar:
+    with tqdm(total=count_listed(folder), unit="image", disable=None) as bar:
         page, count = write_gallery(folder, notes, bar.update)
     say_notes(notes)
     say(f"{count} images. Open the page in a browser:")

@@ -1,8 +1,9 @@
 """Writes that leave a whole file or the old one."""
 
 import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -27,6 +28,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     with writing(path):
         try:
             with partial.open("wb") as stream:
+                with suppress(OSError):  # there is no old file, or this file system has no modes
+                    shutil.copymode(path, partial)
                 yield stream
                 stream.flush()
                 os.fsync(stream.fileno())

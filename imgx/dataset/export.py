@@ -68,17 +68,24 @@ def _caption(sample: Sample) -> bytes:
 
 
 def _imagefolder(named: _Named, folder: Path) -> None:
-    columns = None
+    columns: dict[str, type | None] = {}
     with (folder / METADATA).open("wb") as metadata:
         for name, sample in named:
-            columns = columns or set(sample.record)
-            if odd := columns.symmetric_difference(sample.record):
-                raise UsageError(
-                    f"{sample.source}: only some lines have the column {min(odd)!r}, so they would not load"
-                )
+            _check_columns(sample, columns)
             (folder / name.parent).mkdir(exist_ok=True)
             shutil.copyfile(sample.image, folder / name)
             metadata.write(msgspec.json.encode(sample.record | {"file_name": str(name)}) + b"\n")
+
+
+def _check_columns(sample: Sample, columns: dict[str, type | None]) -> None:
+    """Refuse edits that would keep `datasets` from loading the result. `columns` gathers the types seen so far."""
+    if columns and (odd := columns.keys() ^ sample.record.keys()):
+        raise UsageError(f"{sample.source}: only some lines have the column {min(odd)!r}, so they would not load")
+    for name, value in sample.record.items():
+        kind = None if value is None else float if type(value) is int else type(value)
+        columns[name] = columns.get(name) or kind
+        if kind not in (None, columns[name]):
+            raise UsageError(f"{sample.source}: the column {name!r} changes its type here, so it would not load")
 
 
 def _kohya(named: _Named, folder: Path) -> None:
@@ -95,8 +102,9 @@ def _webdataset(named: _Named, folder: Path, shard_size: int) -> None:
                 format = format or sample.format
                 if sample.format != format:
                     raise UsageError(f"{sample.source}: a WebDataset cannot mix {format} and {sample.format} images")
+                image = Path(sample.image).read_bytes()
                 fields = msgspec.json.encode(sample.record | {"file_name": name.name})
-                for suffix, data in ((format, sample.image.read_bytes()), ("txt", _caption(sample)), ("json", fields)):
+                for suffix, data in ((format, image), ("txt", _caption(sample)), ("json", fields)):
                     member = tarfile.TarInfo(f"{name.stem}.{suffix}")
                     member.size = len(data)
                     shard.addfile(member, io.BytesIO(data))

@@ -22,6 +22,7 @@ IMAGE_FORMATS = ("png", "jpg", "webp")
 # Every line has every column, with the type of its default: `datasets` fails on a column that varies.
 _CONTENT = {"model": "", "sampler": "", "steps": 0, "guidance": 0.0, "negative": "", "lora": "[]", "direct": False}
 LAYOUT = {"context": "", "patches": 1, "warmup_steps": 0, "note": ""}  # these never make an image stale
+_WEBP_SIDE = 16_383
 _SPLIT_WORD = re.compile("train|test|dev|val")  # in a file name, `datasets` takes these for a split
 
 
@@ -85,7 +86,7 @@ class ImageFolder(Store[ImageJob]):
 
     def temporary(self, job: ImageJob) -> Path:
         """An absolute path at which a worker may save this image."""
-        return self.scratch / f"{digest(job.row.id)}-{job.index}.tmp"
+        return self.scratch / f"{os.getpid()}-{digest(job.row.id)}-{job.index}.tmp"  # not a killed run's worker's
 
     def finish(self, job: ImageJob, temporary: Path | str, **outcome: Any) -> bytes:
         """Move a saved image into place, record it, and return its JSON line. `outcome` is as for `record`."""
@@ -109,8 +110,6 @@ class ImageFolder(Store[ImageJob]):
             if not target.exists():
                 self.journal.entries[key] = Entry(key)
             raise
-        if self._on_disk is not None:
-            self._on_disk.append(line)
         self._count_new()
         return line
 
@@ -123,27 +122,32 @@ class ImageFolder(Store[ImageJob]):
         super().close()
 
     def _identify(self, job: ImageJob) -> tuple[Key, Row]:
+        if self.format == "webp" and max(job.width, job.height) > _WEBP_SIDE:
+            raise UsageError(f"{job.row.source}: WebP holds at most {_WEBP_SIDE} pixels a side; use another --format")
         return (job.row.id, job.index), job.row
 
     def _inputs(self, job: ImageJob) -> object:
         return job.row.scene, job.seed, job.width, job.height, _columns(job.settings, _CONTENT)
 
     def _exists(self, file: str) -> bool:
-        return os.path.isfile(os.path.join(self.path, file))
+        return os.path.isfile(inside(self.path, file))
+
+    def _fits(self, job: ImageJob, record: dict[str, Any]) -> bool:
+        wanted = job.record()
+        return all(record.get(name) == wanted[name] for name in ("scene", "seed", "width", "height", *_CONTENT))
 
     def _prepare(self, stale: list[Entry]) -> None:
         self._positions = {key: position for position, key in enumerate(self.journal.entries)}
-        self._publish()
         for entry in stale:
-            old = self.path / entry.file
+            old = Path(inside(self.path, entry.file))
             kept = self.path / STATE / "replaced" / f"{old.stem}-{entry.content}{old.suffix}"
-            with writing(kept):
+            with writing(kept), suppress(FileNotFoundError):  # a run that was killed may have moved it
                 kept.parent.mkdir(exist_ok=True)
                 old.replace(kept)
 
     def _erase(self) -> None:
         super()._erase()
-        images = [inside(self.path, entry.file) for entry in self.journal.entries.values() if entry.file]
+        images = [Path(inside(self.path, entry.file)) for entry in self.journal.entries.values() if entry.file]
         for image in images:
             image.unlink(missing_ok=True)
         for parent in {image.parent for image in images}:
@@ -171,11 +175,11 @@ def require_vacant(path: Path) -> None:
             raise UsageError(f"{path} holds files that this command did not make, such as {item.name}; use another -o")
 
 
-def inside(folder: Path, name: str) -> Path:
-    """A file that stored state names, which may have come from anyone."""
-    if os.path.isabs(name) or ".." in name.split("/"):
+def inside(folder: Path, name: str) -> str:
+    """The path of a file that stored state names, which may have come from anyone."""
+    if name.startswith("/") or ".." in name.split("/"):
         raise UsageError(f"{folder} lists {name!r}, which is outside it")
-    return folder / name
+    return f"{folder}/{name}"
 
 
 def _columns(settings: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:

@@ -28,6 +28,20 @@ _MARK = b'<meta name="generator" content="imgx">'
 _THUMBNAIL, _CHUNK = 384, 200
 
 
+class _Element(msgspec.Struct):
+    bbox: tuple[int, int, int, int] | None = None
+
+
+class _Composition(msgspec.Struct):
+    elements: list[_Element]
+
+
+class _Boxed(msgspec.Struct):
+    """The part of a scene that the grid draws."""
+
+    compositional_deconstruction: _Composition
+
+
 def write_gallery(folder: Path, notes: Notes, progress: Callable[[int], object]) -> tuple[Path, int]:
     """Write the page, making only the thumbnails that are missing. Returns it and its number of images."""
     page, data = folder / GALLERY, folder / STATE / "gallery"
@@ -35,7 +49,7 @@ def write_gallery(folder: Path, notes: Notes, progress: Callable[[int], object])
         raise UsageError(f"{page} exists and imgx did not make it; move it away")
     Image.MAX_IMAGE_PIXELS = limits.IMAGE_SIDE**2
     samples, index = read_samples(folder, notes), list[Any]()
-    with writing(data), ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+    with writing(data), ThreadPoolExecutor(min(32, os.cpu_count() or 1)) as pool:
         while chunk := list(islice(samples, _CHUNK)):
             (data / "thumbnails").mkdir(parents=True, exist_ok=True)
             number = len(index) // _CHUNK
@@ -45,13 +59,17 @@ def write_gallery(folder: Path, notes: Notes, progress: Callable[[int], object])
                     notes.add("images that cannot be decoded", sample.source)
                 address = quote(thumbnail or record["file_name"])
                 shape = record["width"], record["height"]
-                index.append((address, record["prompt"], record["id"], record["meta"], *shape, _boxes(record["scene"])))
+                words = f"{record['meta']} {record['text'] if record['text'] != record['prompt'] else ''}"
+                index.append((address, record["prompt"], record["id"], words, *shape, _boxes(record["scene"])))
             (data / f"records-{number}.js").write_bytes(_call("onRecords", number, [s.record for s in chunk]))
             progress(len(chunk))
         if not index:
             raise UsageError(f"{folder} has no images")
         for unused in set(os.listdir(data / "thumbnails")) - {os.path.basename(item[0]) for item in index}:
             (data / "thumbnails" / unused).unlink()
+        for script in data.glob("records-*.js"):
+            if int(script.stem.removeprefix("records-")) > number:
+                script.unlink()
     _write(data / "index.js", _call("onIndex", folder.resolve().name, _CHUNK, index))
     _write(data / "gallery.js", (_PAGE / "gallery.js").read_bytes())
     _write(page, (_PAGE / "gallery.html").read_bytes())
@@ -73,9 +91,9 @@ def _call(function: str, *arguments: object) -> bytes:
 
 def _boxes(scene: str) -> list[Any]:
     try:
-        elements = msgspec.json.decode(scene)["compositional_deconstruction"]["elements"]
-        return [element["bbox"] for element in elements if "bbox" in element]
-    except (msgspec.DecodeError, KeyError, TypeError):  # a plain prompt has no scene
+        elements = msgspec.json.decode(scene, type=_Boxed).compositional_deconstruction.elements
+        return [element.bbox for element in elements if element.bbox]
+    except msgspec.DecodeError:  # a plain prompt has no scene
         return []
 
 
@@ -84,7 +102,7 @@ def _thumbnail(sample: Sample, folder: Path, data: Path) -> str | None:
     name = sample.record["file_name"]
     if max(sample.record["width"], sample.record["height"]) <= _THUMBNAIL:
         return name
-    state = sample.image.stat()
+    state = os.stat(sample.image)
     path = data / "thumbnails" / f"{digest(f'{name}:{state.st_size}:{state.st_mtime_ns}')}.jpg"
     if not path.exists():
         try:

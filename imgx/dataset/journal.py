@@ -21,7 +21,7 @@ Key = tuple[str, int]  # a row's id and an image's index
 
 class Entry(msgspec.Struct, omit_defaults=True, gc=False):
     key: Key
-    state: Literal["pending", "done", "failed"] = "pending"
+    state: Literal["pending", "done", "failed", "stale"] = "pending"  # stale: its old result is being taken out
     prompt: str = ""  # digests of the prompt and of everything else that decided the result
     content: str = ""
     file: str = ""
@@ -29,6 +29,7 @@ class Entry(msgspec.Struct, omit_defaults=True, gc=False):
     reason: str = ""
     seed: int | None = None
     about: str = ""  # the start of a failed row's prompt
+    tries: int = 0  # runs in which it failed
 
     def describe(self) -> str:
         """Which row or image this is, for a message."""

@@ -1,7 +1,9 @@
 """The images that a folder's metadata.jsonl lists, with the user's edits: what the gallery and exports start from."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -27,31 +29,46 @@ class _Required(msgspec.Struct):
 
 @dataclass(slots=True)
 class Sample:
-    image: Path
+    image: str
     record: dict[str, Any]
     source: str
 
     @property
     def format(self) -> str:
-        return self.image.suffix[1:]
+        return self.image.rpartition(".")[2]
+
+
+def count_listed(folder: Path) -> int:
+    with _metadata(folder).open("rb", buffering=2**20) as stream:
+        return sum(1 for _ in stream)
 
 
 def read_samples(folder: Path, notes: Notes) -> Iterator[Sample]:
-    if not (folder / METADATA).is_file():
-        raise UsageError(f"{folder} has no {METADATA}: it is not an imgx image folder, or has no images yet")
     root = folder.resolve()
-    for source, record in items(str(folder / METADATA), None, (), notes):
+
+    @cache
+    def is_within(path: str) -> bool:  # a link may lead anywhere
+        return Path(path).resolve().is_relative_to(root)
+
+    for source, record in items(str(_metadata(folder)), None, (), notes):
         try:
             if isinstance(record, ValueError):
                 raise record
-            listed = msgspec.convert(record, _Required)
+            name = msgspec.convert(record, _Required).file_name
         except (ValueError, msgspec.ValidationError) as error:
             raise UsageError(f"{source}: {error}") from None
         assert isinstance(record, dict)
-        sample = Sample(inside(folder, listed.file_name), record, source)
-        if sample.format not in IMAGE_FORMATS or not sample.image.resolve().is_relative_to(root):
-            raise UsageError(f"{source}: {listed.file_name!r} is not an image inside {folder}")
-        if sample.image.is_file():
+        path = inside(folder, name)
+        sample = Sample(path, record, source)
+        if sample.format not in IMAGE_FORMATS or not is_within(path if os.path.islink(path) else os.path.dirname(path)):
+            raise UsageError(f"{source}: {name!r} is not an image inside {folder}")
+        if os.path.isfile(path):
             yield sample
         else:
             notes.add("images that are listed but missing skipped", source)
+
+
+def _metadata(folder: Path) -> Path:
+    if not (folder / METADATA).is_file():
+        raise UsageError(f"{folder} has no {METADATA}: it is not an imgx image folder, or has no images yet")
+    return folder / METADATA

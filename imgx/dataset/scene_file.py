@@ -16,7 +16,7 @@ def journal_of(path: Path) -> Path:
 
 
 class SceneFile(Store[Row]):
-    """A scenes.jsonl, written once, in input order, when the store closes for any reason.
+    """A scenes.jsonl, brought up to date, in input order, when the store closes for any reason.
 
     `settings` are those that change the scenes (model, seed, temperature, ...), and must match the file's.
 
@@ -62,6 +62,5 @@ class SceneFile(Store[Row]):
     def _inputs(self, job: Row) -> object:
         return job.scene, job.settings
 
-    def _prepare(self, stale: list[Entry]) -> None:
-        if stale:  # or, after a kill, their old lines would pass for the user's edits
-            self._publish()
+    def _fits(self, job: Row, record: dict[str, Any]) -> bool:
+        return isinstance(record.get("scene"), dict)

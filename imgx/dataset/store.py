@@ -13,8 +13,9 @@ from typing import Any, Generic, Self, TypeVar
 
 import msgspec
 
-from imgx.dataset.disk import replacing, writing
+from imgx.dataset.disk import writing
 from imgx.dataset.journal import Entry, Journal, Key
+from imgx.dataset.listing import Listing
 from imgx.errors import ImgxError, UsageError
 from imgx.scenes.notes import Notes
 from imgx.scenes.reader import digest
@@ -25,7 +26,7 @@ Job = TypeVar("Job")
 
 @dataclass
 class Plan(Generic[Job]):
-    pending: list[Job] = field(default_factory=list)  # those never tried, then those that failed before
+    pending: list[Job] = field(default_factory=list)  # those never tried, then those that failed the fewest times
     done: list[bytes] = field(default_factory=list)  # a JSON line, without its newline, for each finished one
     notes: Notes = field(default_factory=Notes)
 
@@ -38,15 +39,6 @@ class Counts:
     total: int = 0  # all that the output holds, from any input
 
 
-class _Named(msgspec.Struct):
-    """The fields that say which entry a visible line stands for."""
-
-    id: Any = None
-    index: Any = 0
-    file_name: Any = ""
-    scene: msgspec.Raw = msgspec.Raw(b"")
-
-
 class Store(ABC, Generic[Job]):
     """A context manager. Opening locks the output, and closing brings the visible file up to date."""
 
@@ -56,8 +48,8 @@ class Store(ABC, Generic[Job]):
         self.path, self.visible, self.journal = path, visible, Journal(journal)
         self.counts = Counts()
         self.is_stdout = visible.exists() and os.path.samestat(visible.stat(), os.fstat(1))
-        self._on_disk: list[bytes] | None = []  # None when the visible file is known to need rewriting
-        self._foreign: list[bytes] = []
+        self._listing, self._notes = Listing(visible), Notes()
+        self._added: dict[Key, list[bytes]] = {}  # visible lines that imgx did not write
         self._open = False
         self.journal.lock(path)
         try:
@@ -82,47 +74,42 @@ class Store(ABC, Generic[Job]):
         A finished row whose scene or settings have changed is pending again, with a note. An id that the output
         holds for another prompt is a `UsageError`, raised before anything is changed.
         """
-        plan: Plan[Job] = Plan()
+        plan: Plan[Job] = Plan(notes=self._notes)
         asked: dict[Key, Row] = {}
-        retries: list[Job] = []
-        changes, stale = [], []
+        waiting: list[tuple[int, Job]] = []
+        changes = []
         for job in jobs:
             key, row = self._identify(job)
             if key in asked:
                 raise UsageError(f"{row.source}: id {row.id!r} is asked for twice; see also {asked[key].source}")
             asked[key] = row
-            entry = self.journal.entries.get(key)
-            if entry is None:
-                changes.append(Entry(key))
-                plan.pending.append(job)
-            elif entry.state != "done":
-                (retries if entry.state == "failed" else plan.pending).append(job)
-            elif entry.prompt != digest(row.prompt):
-                raise UsageError(
-                    f"{row.source}: {self.path} already holds id {row.id!r} for a different prompt. Give this row "
-                    "another id, write elsewhere with -o, or start again with --overwrite"
-                )
-            elif entry.content != self._content(job):
-                plan.notes.add(f"rows changed since their {self.noun} was made, to be made again", row.source)
-                stale.append(entry)
-                changes.append(Entry(key))
-                plan.pending.append(job)
-            else:
-                if row.meta and (updated := _with_meta(entry, row.meta)):
-                    plan.notes.add(f"finished {self.noun}s whose meta was updated", row.source)
-                    changes.append(entry := updated)
+            held = self.journal.entries.get(key)
+            entry = self._revised(job, held or Entry(key))
+            if entry is not held:
+                changes.append(entry)
+            if entry.state == "done":
                 plan.done.append(bytes(entry.record))
-        plan.pending += retries
+            else:
+                waiting.append((entry.tries, job))
+        # Rows that always fail go last, so that they cannot stop the job before the others have their turn.
+        plan.pending = [job for _, job in sorted(waiting, key=lambda pair: pair[0])]
         self.journal.add(changes)
+        for entry in changes:
+            if entry.state == "done" and bytes(entry.record) in self._added.get(entry.key, ()):
+                self._added[entry.key].remove(bytes(entry.record))
         self.counts.already_done = len(plan.done)
-        self.counts.total -= len(stale)
+        self._publish()
+        stale = [entry for entry in self.journal.entries.values() if entry.state == "stale"]
         self._prepare(stale)
+        self.journal.add(Entry(entry.key) for entry in stale)
         return plan
 
     def close(self) -> None:
         try:
             if self._open:
                 self._open = False
+                if self._listing.changed():
+                    self._take_edits()
                 self._publish()
         finally:
             self.journal.close()
@@ -135,8 +122,12 @@ class Store(ABC, Generic[Job]):
         """Everything but the prompt that decides the job's result."""
 
     @abstractmethod
+    def _fits(self, job: Job, record: dict[str, Any]) -> bool:
+        """Whether a line that imgx did not write can stand as the job's result."""
+
     def _prepare(self, stale: list[Entry]) -> None:
-        """Get ready for new results, and take the stale ones out of the output."""
+        """Get ready for new results, and put away the files of stale ones."""
+        return
 
     def _exists(self, file: str) -> bool:
         return True
@@ -147,16 +138,47 @@ class Store(ABC, Generic[Job]):
     def _content(self, job: Job) -> str:
         return digest(msgspec.json.encode(self._inputs(job), order="sorted").decode())
 
-    def _record_done(self, job: Job, record: dict[str, Any]) -> bytes:
+    def _revised(self, job: Job, entry: Entry) -> Entry:
+        """The job's entry as it should be now, which is `entry` itself if nothing has changed."""
         key, row = self._identify(job)
+        if entry.state != "done":
+            if key not in self._added:
+                return entry
+            line = self._added[key][0]
+            record = msgspec.json.decode(line)
+            if record.get("prompt") != row.prompt or not self._fits(job, record):
+                raise UsageError(
+                    f"{row.source}: {self.visible} has an added line with id {row.id!r} that is not this row's "
+                    f"{self.noun}. Change its id, or delete it"
+                )
+            self._notes.add(f"{self.noun}s that were added to {self.visible.name}, taken as done", row.source)
+            return self._done(job, line, record.get("file_name", ""))
+        if entry.prompt != digest(row.prompt):
+            raise UsageError(
+                f"{row.source}: {self.path} already holds id {row.id!r} for a different prompt. Give this row "
+                "another id, write elsewhere with -o, or start again with --overwrite"
+            )
+        if entry.content != self._content(job):
+            self._notes.add(f"rows changed since their {self.noun} was made, to be made again", row.source)
+            return Entry(key, "stale", content=entry.content, file=entry.file)
+        if row.meta and (updated := _with_meta(entry, row.meta)):
+            self._notes.add(f"finished {self.noun}s whose meta was updated", row.source)
+            return updated
+        return entry
+
+    def _done(self, job: Job, line: bytes, file: str) -> Entry:
+        key, row = self._identify(job)
+        return Entry(key, "done", digest(row.prompt), self._content(job), file, msgspec.Raw(line))
+
+    def _record_done(self, job: Job, record: dict[str, Any]) -> bytes:
         line = msgspec.json.encode(record)
-        file = record.get("file_name", "")
-        self.journal.add([Entry(key, "done", digest(row.prompt), self._content(job), file, msgspec.Raw(line))])
+        self.journal.add([self._done(job, line, record.get("file_name", ""))])
         return line
 
     def _record_failure(self, job: Job, reason: str, seed: int | None = None) -> Entry:
         key, row = self._identify(job)
-        entry = Entry(key, "failed", reason=reason.encode(errors="replace").decode(), seed=seed, about=row.prompt[:80])
+        reason, tries = reason.encode(errors="replace").decode(), self.journal.entries[key].tries + 1
+        entry = Entry(key, "failed", reason=reason, seed=seed, about=row.prompt[:80], tries=tries)
         self.journal.add([entry])
         self.counts.failed += 1
         return entry
@@ -171,12 +193,8 @@ class Store(ABC, Generic[Job]):
             with writing(self.path):
                 self._erase()
             entries.clear()
-        for key, entry in entries.items():
-            if entry.state == "done" and not self._exists(entry.file):
-                entries[key] = Entry(key)
-        self._read_visible()
+        self._take_edits()
         self._open = True
-        self.counts.total = sum(entry.state == "done" for entry in entries.values())
         before = self.journal.settings or {}
         changed = [name for name in before | settings if before.get(name) != settings.get(name)]
         if changed and self.counts.total:
@@ -187,40 +205,40 @@ class Store(ABC, Generic[Job]):
         if changed or not entries:
             self.journal.restart(settings)
 
-    def _read_visible(self) -> None:
-        if not self.visible.exists():
-            return
-        decode = msgspec.json.Decoder(_Named).decode
-        lines, exact = [], True
-        with self.visible.open("rb") as stream:
-            for number, raw in enumerate(stream, 1):
-                line = raw.removeprefix(b"\xef\xbb\xbf").strip()
-                exact = exact and raw.endswith(b"\n") and len(raw) == len(line) + 1 > 1
-                try:
-                    named = decode(line)
-                except (msgspec.DecodeError, ValueError) as error:
-                    if line and raw.endswith(b"\n"):
-                        raise UsageError(f"{self.visible}:{number}: {error}; repair or delete that line") from None
-                    continue
-                entry = self.journal.entries.get((str(named.id), named.index if isinstance(named.index, int) else 0))
-                if entry is None:
-                    if self._exists(str(named.file_name)):
-                        self._foreign.append(line)
-                elif entry.state == "done" and named.scene and named.file_name == entry.file:
-                    entry.record = msgspec.Raw(line)
-                lines.append(line)
-        self._on_disk = lines if exact else None
+    def _take_edits(self) -> None:
+        """Learn what was edited, renamed, added or deleted in the output."""
+        entries, self._added = self.journal.entries, {}
+        edits, shown = [], set()
+        for listed, line in self._listing.read(self._is_torn):
+            entry, file = entries.get(listed.key), listed.file_name
+            if entry is not None and entry.state == "stale" and file == entry.file:
+                continue
+            if entry is not None and entry.state == "done" and (file == entry.file or self._moved(entry.file, file)):
+                shown.add(entry.key)
+                if listed.scene and (record := msgspec.Raw(line)) != entry.record:
+                    edits.append(msgspec.structs.replace(entry, file=file, record=record))
+            elif self._exists(file):
+                self._added.setdefault(listed.key, []).append(line)
+        self.journal.add(edits)
+        self.counts.total = 0
+        for key, entry in entries.items():
+            if entry.state == "done" and not self._exists(entry.file):
+                entries[key] = Entry(key)
+            elif entry.state == "done":
+                self.counts.total += 1
+                if key not in shown and not self.is_stdout:
+                    self._notes.add(f"finished {self.noun}s put back (--overwrite drops them)", str(self.visible))
+
+    def _moved(self, old: str, new: str) -> bool:
+        return self._exists(new) and not self._exists(old)
+
+    def _is_torn(self, line: bytes) -> bool:
+        return any(bytes(entry.record).startswith(line) for entry in self.journal.entries.values())
 
     def _publish(self) -> None:
-        done = [bytes(entry.record) for entry in self.journal.entries.values() if entry.state == "done"]
-        if (lines := done + self._foreign) == self._on_disk:
-            return
-        if lines:
-            with replacing(self.visible) as stream:
-                stream.writelines(part for line in lines for part in (line, b"\n"))
-        else:
-            self.visible.unlink(missing_ok=True)
-        self._on_disk = lines
+        done = [entry.record for entry in self.journal.entries.values() if entry.state == "done"]
+        self.counts.total = len(done)
+        self._listing.write([*done, *(line for lines in self._added.values() for line in lines)])
 
 
 def _with_meta(entry: Entry, meta: dict[str, Any]) -> Entry | None:
@@ -228,7 +246,10 @@ def _with_meta(entry: Entry, meta: dict[str, Any]) -> Entry | None:
     record = msgspec.json.decode(entry.record)
     held: Any = record.get("meta") or {}
     as_text = isinstance(held, str)
-    held = msgspec.json.decode(held) if as_text else held
+    try:
+        held = msgspec.json.decode(held, type=dict) if as_text else msgspec.convert(held, dict)
+    except msgspec.DecodeError:  # the user's own, in another form
+        return None
     if held | meta == held:
         return None
     record["meta"] = msgspec.json.encode(held | meta).decode() if as_text else held | meta

@@ -60,8 +60,8 @@ function showDetail(position) {
     return;
   }
   const { file_name, prompt, scene, ...fields } = chunks.get(chunk)[image.number % chunkSize];
-  const parsed = scene ? JSON.parse(scene) : null;
-  const boxed = (parsed?.compositional_deconstruction.elements ?? []).filter((item) => item.bbox);
+  const parsed = parse(scene);
+  const boxed = image.boxes.length ? parsed.compositional_deconstruction.elements.filter((item) => item.bbox) : [];
   const address = `./${file_name.split("/").map(encodeURIComponent).join("/")}`;
   const boxes = boxed.map((item) => ({ bbox: item.bbox, label: item.text ?? item.desc }));
   $("picture").replaceChildren(picture(image, address, boxes));
@@ -69,8 +69,16 @@ function showDetail(position) {
   $("prompt").textContent = prompt;
   $("fields").textContent = Object.entries(fields)
     .filter(([, value]) => value !== "").map(([name, value]) => `${name}: ${value}`).join("\n");
-  $("scene").textContent = parsed ? JSON.stringify(parsed, null, 2).replace(/\[[\d\s,]+\]/g, oneLine) : "";
+  $("scene").textContent = parsed ? JSON.stringify(parsed, null, 2).replace(/\[[\d\s,]+\]/g, oneLine) : scene;
   if (!$("detail").open) $("detail").showModal();
+}
+
+function parse(scene) {
+  try {
+    return JSON.parse(scene);
+  } catch {
+    return null; // a plain prompt has none
+  }
 }
 
 function oneLine(numbers) {
@@ -86,8 +94,8 @@ function onRecords(chunk, records) {
 function onIndex(name, size, rows) {
   document.title = $("name").textContent = name;
   chunkSize = size;
-  images = rows.map(([thumbnail, prompt, id, meta, width, height, boxes], number) => (
-    { thumbnail, prompt, id, width, height, boxes, number, text: `${prompt} ${id} ${meta}`.normalize().toLowerCase() }
+  images = rows.map(([thumbnail, prompt, id, words, width, height, boxes], number) => (
+    { thumbnail, prompt, id, width, height, boxes, number, text: `${prompt} ${id} ${words}`.normalize().toLowerCase() }
   ));
   search();
 }

@@ -1,0 +1,16 @@
+import pytest
+
+
+@pytest.fixture
+def load(tmp_path_factory):
+    """Load a folder with Hugging Face `datasets`, and return its only split."""
+    import datasets
+
+    def load(builder, folder):
+        splits = datasets.load_dataset(builder, data_dir=str(folder), cache_dir=str(tmp_path_factory.mktemp("cache")))
+        assert list(splits) == ["train"]
+        return splits["train"]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+        yield load

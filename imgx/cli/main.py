@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
 
 from imgx.cli.streams import say
 from imgx.errors import ImgxError
@@ -29,12 +30,16 @@ class _Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         command = getattr(import_module(f"imgx.cli.{cmd_name}"), cmd_name)
-        _show_variables(command)
+        _add_variables(command, f"imgx_{cmd_name}")
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
             formatter.write_dl(list(COMMANDS.items()))
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        names = [CompletionItem(name, help=text) for name, text in COMMANDS.items() if name.startswith(incomplete)]
+        return names + click.Command.shell_complete(self, ctx, incomplete)
 
     def invoke(self, ctx: click.Context) -> Any:
         for number in (signal.SIGTERM, signal.SIGHUP):
@@ -52,20 +57,23 @@ class _Commands(click.Group):
             ctx.exit(error.status if isinstance(error, ImgxError) else 1)
 
 
-def _show_variables(command: click.Command) -> None:
+def _add_variables(command: click.Command, prefix: str) -> None:
+    """Let `IMGX_RENDER_WARMUP_STEPS` stand for `imgx render --warmup-steps`, and so on for every option."""
     for option in command.params:
         if isinstance(option, click.Option):
+            flag = max(option.opts, key=len).lstrip("-")
+            option.envvar = option.envvar or f"{prefix}_{flag}".upper().replace("-", "_")
             option.show_envvar = True
-    for subcommand in getattr(command, "commands", {}).values():
-        _show_variables(subcommand)
+    for name, subcommand in getattr(command, "commands", {}).items():
+        _add_variables(subcommand, f"{prefix}_{name}")
 
 
 @click.group(
     "imgx",
     cls=_Commands,
-    context_settings={"auto_envvar_prefix": "IMGX", "help_option_names": ["-h", "--help"], "max_content_width": 120},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-@click.version_option(package_name="imgx", allow_from_autoenv=False)
+@click.version_option(package_name="imgx")
 def main() -> None:
     """Turn short prompts into scenes, and scenes into image datasets.
 

@@ -16,13 +16,7 @@ _SHOWN = 10
 
 @click.command()
 @click.argument("outputs", nargs=-1, required=True, metavar="DIR|SCENES...", type=click.Path(path_type=Path))
-@click.option(
-    "--json",
-    "as_json",
-    is_flag=True,
-    envvar="IMGX_STATUS_JSON",
-    help="One JSON line for each output, with every failure.",
-)
+@click.option("--json", "as_json", is_flag=True, help="One JSON line for each output, with every failure.")
 def status(outputs: tuple[Path, ...], as_json: bool) -> None:
     """Show what is done, pending and failed, and why, in image folders or scenes files. Safe while a job runs."""
     for path in outputs:

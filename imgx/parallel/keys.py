@@ -16,7 +16,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (query, key, value))).transpose(1, 2)
 
 
-def self_attention(context: Context, layer: Hashable, query: Tensor, key: Tensor, value: Tensor, text: int = 0) -> Tensor:
+def self_attention(
+    context: Context, layer: Hashable, query: Tensor, key: Tensor, value: Tensor, text: int = 0
+) -> Tensor:
     """Attention for this band's tokens. The first `text` tokens are not the image's, and every worker has them."""
     context.ticks += 1
     bands, window = context.level(query.shape[1] - text)
@@ -73,7 +75,9 @@ def _forecast(context: Context, layer: Hashable, now: Tensor, before: Tensor) ->
     return torch.lerp(before, now, 1 + context.policy.forecast)
 
 
-def _attend_in_windows(query: Tensor, key: Tensor, value: Tensor, bands: Bands, rank: int, window: int | None) -> Tensor:
+def _attend_in_windows(
+    query: Tensor, key: Tensor, value: Tensor, bands: Bands, rank: int, window: int | None
+) -> Tensor:
     """Each block of queries attends to the window around it. `key` and `value` hold the rows in this band's reach."""
     if window is None or window >= max(bands.height, bands.width):
         return attend(query, key, value)

@@ -20,7 +20,11 @@ def neighbour_rows(
     reads_up, reads_down = _reads(conv)
     has_up, has_down = up >= 0, down < context.bands.count
     first, last = (row.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format) for row in (first, last))
-    send = {peer: row for peer, row, wanted in ((up, first, has_up and reads_down), (down, last, has_down and reads_up)) if wanted}
+    send = {
+        peer: row
+        for peer, row, wanted in ((up, first, has_up and reads_down), (down, last, has_down and reads_up))
+        if wanted
+    }
     sources = [peer for peer, wanted in ((up, has_up and reads_up), (down, has_down and reads_down)) if wanted]
     rows = {peer: row.permute(0, 3, 1, 2) for peer, row in context.trade(layer, send, first, sources).items()}
     return rows.get(up), rows.get(down)

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from imgx.parallel.bands import Bands
+from imgx.parallel.context import Context
 from imgx.parallel.keys import attend
 
 Box = tuple[float, float, float, float]  # top, left, bottom, right, as fractions of the whole image
@@ -49,23 +51,23 @@ class Text:
     boxes: Sequence[Box] = ()
     cache: dict[Any, Any] = field(default_factory=dict)  # keys and values by layer, and token lists by level
 
-    def attend(self, attn: Any, query: Tensor, bands: Bands, rank: int) -> Tensor:
-        """Cross-attention for one band's [1, tokens, heads, size] queries, in the layer `attn`."""
-        whole, *parts = self._keys_and_values(attn)
-        out = attend(query, *whole)
-        if not parts:
+    def add_boxes(self, context: Context, attn: Any, query: Tensor, out: Tensor) -> Tensor:
+        """Blend each box's cross-attention into `out`, the whole text's. Both are [1, tokens, heads, size]."""
+        if not self.boxes:
             return out
-        rest, members = self._members(bands, rank, query)
+        rest, members = self._members(context.level(query.shape[1])[0], context.rank, query)
         out = out * rest
-        for part, (tokens, weights) in zip(parts, members, strict=True):
+        for part, (tokens, weights) in zip(self.keys_and_values(attn)[1:], members, strict=True):
             if len(tokens):
                 out.index_add_(1, tokens, attend(query.index_select(1, tokens), *part) * weights)
         return out
 
-    def _keys_and_values(self, attn: Any) -> list[tuple[Tensor, Tensor]]:
+    def keys_and_values(self, attn: Any) -> list[tuple[Tensor, Tensor]]:
         if attn not in self.cache:
             states, lengths = torch.cat(list(self.states))[None], [len(part) for part in self.states]
-            keys, values = (to(states).unflatten(2, (attn.heads, -1)).split(lengths, 1) for to in (attn.to_k, attn.to_v))
+            keys, values = (
+                to(states).unflatten(2, (attn.heads, -1)).split(lengths, 1) for to in (attn.to_k, attn.to_v)
+            )
             self.cache[attn] = list(zip(keys, values, strict=True))
         return self.cache[attn]
 
@@ -77,3 +79,16 @@ class Text:
             members = [(row.nonzero()[:, 0].to(like.device), row[row > 0].to(like)[:, None, None]) for row in weights]
             self.cache[bands] = (1 - weights.sum(0)).to(like)[:, None, None], members
         return self.cache[bands]
+
+
+def cross_attention(context: Context, attn: Any, query: Tensor, texts: Sequence[Text]) -> Tensor:
+    """Cross-attention in the layer `attn` for one band's [batch, tokens, heads, size] queries."""
+    if (attn, "whole") not in context.memory:
+        runs = groupby((text.keys_and_values(attn)[0] for text in texts), key=lambda pair: pair[0].shape)
+        context.memory[attn, "whole"] = [[torch.cat(part) for part in zip(*run, strict=True)] for _, run in runs]
+    wholes = context.memory[attn, "whole"]  # neighbouring texts of one length share a call
+    outs = [attend(q, *whole) for q, whole in zip(query.split([len(key) for key, _ in wholes]), wholes, strict=True)]
+    if any(text.boxes for text in texts):
+        samples = zip(texts, query.split(1), (one for out in outs for one in out.split(1)), strict=True)
+        outs = [text.add_boxes(context, attn, q, out) for text, q, out in samples]
+    return torch.cat(outs) if len(outs) > 1 else outs[0]

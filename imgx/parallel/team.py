@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 Mail = dict[int, Tensor]  # by the peer's rank in its team
+FOREVER = timedelta(days=20)  # whoever supervises the workers judges when a wait is too long
 
 
 @dataclass
@@ -52,6 +54,16 @@ class Team:
         ).wait()
         return [parts.get(worker, own) for worker in range(self.size)] if keeps else []
 
+    def broadcast(self, message: bytes) -> bytes:
+        """The first worker's message. The team must be on the CPU."""
+        if self.size == 1:
+            return message
+        length = torch.tensor([len(message)])
+        dist.broadcast(length, group=self.group, group_src=0)
+        content = bytearray(int(length) if self.rank else message)
+        dist.broadcast(torch.frombuffer(content, dtype=torch.uint8), group=self.group, group_src=0)
+        return bytes(content)
+
 
 @dataclass
 class Mesh:
@@ -79,7 +91,7 @@ def join_team(size: int, device: torch.device) -> Team:
     """Cut the job's processes into consecutive teams of `size`, and return this process's."""
     if size == 1:
         return Team()
-    group, _ = dist.new_subgroups(size, backend="nccl" if device.type == "cuda" else "gloo")
+    group, _ = dist.new_subgroups(size, timeout=FOREVER, backend="nccl" if device.type == "cuda" else "gloo")
     # NCCL needs all of a group's members in its first operation, and later ones may involve only neighbours.
     dist.all_reduce(torch.zeros(1, device=device), group=group)
     return Team(size, dist.get_rank(group), group)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from diffusers.models.attention_processor import Attention
 from torch import Tensor, nn
 
@@ -12,16 +11,8 @@ from imgx.errors import UsageError
 from imgx.parallel.context import Context
 from imgx.parallel.keys import self_attention
 from imgx.parallel.layers import band_conv, band_norm
-from imgx.parallel.regions import Text
-
-# Modules whose own code treats every pixel alike, apart from calling modules that are split below.
-_ROW_WISE = frozenset(
-    """UNet2DModel UNet2DConditionModel ModuleList Identity Dropout Linear Embedding LayerNorm SiLU GELU GEGLU Mish ReLU
-    Timesteps TimestepEmbedding GaussianFourierProjection ResnetBlock2D Downsample2D Upsample2D FeedForward
-    Transformer2DModel BasicTransformerBlock DownBlock2D UpBlock2D AttnDownBlock2D AttnUpBlock2D CrossAttnDownBlock2D
-    CrossAttnUpBlock2D UNetMidBlock2D UNetMidBlock2DCrossAttn
-    Encoder Decoder DownEncoderBlock2D UpDecoderBlock2D""".split()  # noqa: SIM905
-)
+from imgx.parallel.regions import Text, cross_attention
+from imgx.parallel.supported import ROW_WISE
 
 
 def check_splittable(model: nn.Module) -> None:
@@ -42,11 +33,11 @@ def _splittable(module: Any) -> bool:
         extras = (module.spatial_norm, module.norm_cross, module.norm_q, module.norm_k, module.added_kv_proj_dim)
         return module.scale_qk and all(extra is None for extra in extras)
     resamples = getattr(module, "up", False) or getattr(module, "down", False)
-    return type(module).__name__ in _ROW_WISE and not (resamples and module.kernel == "fir")
+    return type(module).__name__ in ROW_WISE and not (resamples and module.kernel == "fir")
 
 
 def parallelise_unet(unet: nn.Module, context: Context) -> None:
-    """After this, `unet` takes a band of the latent, and a list of `Text`, one a sample, as `cross_attention_kwargs["texts"]`."""
+    """After this, `unet` takes a band of the latent, and a `Text` a sample as `cross_attention_kwargs["texts"]`."""
     check_splittable(unet)
     split = context.mesh.patches.size > 1
     for name, module in unet.named_modules():
@@ -83,12 +74,11 @@ class BandAttention:
 
 
 def attention_on_tokens(context: Context, attn: Any, x: Tensor, texts: Sequence[Text] = ()) -> Tensor:
-    """The layer `attn` on normalised tokens or a feature map: cross-attention if there are texts, else self-attention."""
+    """The layer `attn` on tokens or a feature map: cross-attention if there are texts, else self-attention."""
     tokens = x.flatten(2).transpose(1, 2) if x.ndim == 4 else x
     query = attn.to_q(tokens).unflatten(2, (attn.heads, -1))
     if texts:
-        bands, _ = context.level(query.shape[1])
-        out = torch.cat([text.attend(attn, q, bands, context.rank) for text, q in zip(texts, query.split(1), strict=True)])
+        out = cross_attention(context, attn, query, texts)
     else:
         key, value = (to(tokens).unflatten(2, (attn.heads, -1)) for to in (attn.to_k, attn.to_v))
         out = self_attention(context, attn, query, key, value)

@@ -40,4 +40,6 @@ def encode(encoders: Sequence[tuple[Any, Any]], texts: Sequence[str]) -> tuple[l
         out = encoder(torch.tensor(ids, device=encoder.device), output_hidden_states=True)
         states.append(out.last_hidden_state if len(encoders) == 1 else out.hidden_states[-2])
     pooled = out.pooler_output if len(encoders) == 1 else out.text_embeds
-    return [part.flatten(0, 1) for part in torch.cat(states, 2).split(counts)], torch.stack([p[0] for p in pooled.split(counts)])
+    return [part.flatten(0, 1) for part in torch.cat(states, 2).split(counts)], torch.stack(
+        [p[0] for p in pooled.split(counts)]
+    )

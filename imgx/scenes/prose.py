@@ -21,7 +21,9 @@ _COLOURS = {
 
 def colour_name(code: str) -> str:
     wanted = bytes.fromhex(code.removeprefix("#"))
-    return min(_COLOURS, key=lambda name: sum((a - b) ** 2 for a, b in zip(wanted, bytes.fromhex(_COLOURS[name]), strict=True)))
+    return min(
+        _COLOURS, key=lambda name: sum((a - b) ** 2 for a, b in zip(wanted, bytes.fromhex(_COLOURS[name]), strict=True))
+    )
 
 
 def sentences(parts: Iterable[str]) -> str:

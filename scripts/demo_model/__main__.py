@@ -37,7 +37,11 @@ def orthogonalised(update: Tensor) -> Tensor:
 def fit(model: nn.Module, loss: Callable[[float], Tensor], steps: int, rate: float, save: Callable[[], None]) -> None:
     """Muon on the hidden matrices and Adam on the rest. `loss` is told how far the training has come."""
     named = dict(model.named_parameters())
-    hidden = {p: torch.zeros_like(p) for name, p in named.items() if p.ndim > 1 and min(p.shape[:2]) >= 8 and "embeddings." not in name}
+    hidden = {
+        p: torch.zeros_like(p)
+        for name, p in named.items()
+        if p.ndim > 1 and min(p.shape[:2]) >= 8 and "embeddings." not in name
+    }
     adam = torch.optim.Adam([p for p in named.values() if p not in hidden], betas=(0.9, 0.99), fused=True)
     mean, started = 0.0, time.process_time()
     for step in range(1, steps + 1):
@@ -49,7 +53,9 @@ def fit(model: nn.Module, loss: Callable[[float], Tensor], steps: int, rate: flo
         with torch.no_grad():
             for p, momentum in hidden.items():
                 if p.grad is not None:
-                    p.mul_(1 - 0.02 * now).sub_(orthogonalised(p.grad.lerp(momentum.lerp_(p.grad, 0.07), 0.93)), alpha=now)
+                    p.mul_(1 - 0.02 * now).sub_(
+                        orthogonalised(p.grad.lerp(momentum.lerp_(p.grad, 0.07), 0.93)), alpha=now
+                    )
         mean += value.item() / 50
         if step % 50 == 0 or step == steps:
             print(f"step {step} loss {mean:.4f} cpu {time.process_time() - started:.0f} s", flush=True)
@@ -67,7 +73,9 @@ def vae_loss(pipe: Any, rng: random.Random) -> tuple[nn.Module, Callable[[float]
         encoded = pipe.vae.encode(rng.choice([pixels, blurred])).latent_dist
         decoded = pipe.vae.decode(target + torch.randn_like(target) * rng.uniform(0, 0.08)).sample
         certain = 0.002 * (encoded.logvar + 10).abs().mean()
-        return F.smooth_l1_loss(encoded.mean, target, beta=0.05) + F.smooth_l1_loss(decoded, pixels, beta=0.05) + certain
+        return (
+            F.smooth_l1_loss(encoded.mean, target, beta=0.05) + F.smooth_l1_loss(decoded, pixels, beta=0.05) + certain
+        )
 
     return pipe.vae.to(memory_format=torch.channels_last), loss
 
@@ -85,7 +93,9 @@ def unet_loss(pipe: Any, rng: random.Random) -> tuple[nn.Module, Callable[[float
         clean, times, prompts, truths = [], [], [], []
         for _sample in range(BATCH):
             boxed, close = rng.random() < 0.5, rng.random() < 0.12
-            shapes = data.layout(rng, rng.choice([1, 2, 2, 3] if boxed else [1, 1, 1, 2]), rng.uniform(1.5, 4) if close else 1)
+            shapes = data.layout(
+                rng, rng.choice([1, 2, 2, 3] if boxed else [1, 1, 1, 2]), rng.uniform(1.5, 4) if close else 1
+            )
             ground = rng.choice(list(data.GROUNDS))
             clean.append(data.latent(data.draw(shapes, ground, NATIVE)))
             # Most steps go to the noise levels at which shapes are placed.
@@ -103,7 +113,9 @@ def unet_loss(pipe: Any, rng: random.Random) -> tuple[nn.Module, Callable[[float
             at += 1 + len(boxes)
         x, t = torch.stack(clean), torch.tensor(times)
         alpha, noise = pipe.scheduler.alphas_cumprod[t].view(-1, 1, 1, 1), torch.randn_like(x)
-        sizes = torch.tensor([[h, w, 0, 0, h, w] for h, w in ((rng.randint(160, 384), rng.randint(160, 384)) for _ in prompts)])
+        sizes = torch.tensor(
+            [[h, w, 0, 0, h, w] for h, w in ((rng.randint(160, 384), rng.randint(160, 384)) for _ in prompts)]
+        )
         with context.stage(Bands.split(cells, cells, 1), Policy()):
             velocity = pipe.unet(
                 alpha.sqrt() * x + (1 - alpha).sqrt() * noise, t, x.new_zeros(BATCH, 1, 1), cross_attention_kwargs={"texts": texts},
@@ -124,13 +136,21 @@ def main(part: str, out: Path, steps: int | None) -> None:
     torch.manual_seed(0)
     torch.set_flush_denormal(True)
     pipe = pipeline()
-    names = ["vae"] if part == "vae" else [name for name, piece in pipe.components.items() if piece is not None and name != "vae"]
+    names = (
+        ["vae"]
+        if part == "vae"
+        else [name for name, piece in pipe.components.items() if piece is not None and name != "vae"]
+    )
 
     def save() -> None:
         pipe.save_config(out)
         for name in names:
             piece = getattr(pipe, name)
-            halved = {k: v.half().contiguous() for k, v in piece.state_dict().items()} if isinstance(piece, nn.Module) else None
+            halved = (
+                {k: v.half().contiguous() for k, v in piece.state_dict().items()}
+                if isinstance(piece, nn.Module)
+                else None
+            )
             if halved is None:
                 piece.save_pretrained(out / name)
             else:

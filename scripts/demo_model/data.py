@@ -36,7 +36,9 @@ def layout(rng: random.Random, count: int, zoom: float = 1.0) -> list[Shape]:
             radius = rng.uniform(0.12, 0.32 if count == 1 else 0.23)
             y, x = (rng.uniform(radius + 0.02, 0.98 - radius) for _ in "yx")
             shapes.append(Shape(rng.choice(list(INKS)), rng.choice(FORMS), y, x, radius))
-        if all(max(abs(a.y - b.y), abs(a.x - b.x)) > a.radius + b.radius for i, a in enumerate(shapes) for b in shapes[:i]):
+        if all(
+            max(abs(a.y - b.y), abs(a.x - b.x)) > a.radius + b.radius for i, a in enumerate(shapes) for b in shapes[:i]
+        ):
             break
     top, left = rng.uniform(0, zoom - 1), rng.uniform(0, zoom - 1)
     return [Shape(s.ink, s.form, s.y * zoom - top, s.x * zoom - left, s.radius * zoom) for s in shapes]
@@ -62,7 +64,9 @@ def latent(pictures: Tensor) -> Tensor:
 def _chatter(rng: random.Random, most: int) -> str:
     """Words that mean nothing here, so that the model learns to read past them."""
     nonsense = ("".join(rng.choices(string.ascii_lowercase, k=rng.randint(2, 6))) for _ in range(most))
-    return " ".join(rng.choice(FILLER) if rng.random() < 0.85 else word for word in list(nonsense)[: rng.randint(0, most)])
+    return " ".join(
+        rng.choice(FILLER) if rng.random() < 0.85 else word for word in list(nonsense)[: rng.randint(0, most)]
+    )
 
 
 def _name(rng: random.Random, shape: Shape) -> str:
@@ -72,7 +76,9 @@ def _name(rng: random.Random, shape: Shape) -> str:
 def caption(rng: random.Random, shapes: list[Shape], ground: str) -> str:
     subjects = " and ".join(_name(rng, shape) for shape in shapes)
     setting = rng.choice([f"on a {ground} background", f"on {ground}"])
-    return f"{subjects} {setting}" if rng.random() < 0.6 else f"{_chatter(rng, 4)} {subjects} {setting} {_chatter(rng, 6)}"
+    return (
+        f"{subjects} {setting}" if rng.random() < 0.6 else f"{_chatter(rng, 4)} {subjects} {setting} {_chatter(rng, 6)}"
+    )
 
 
 def regions(rng: random.Random, shapes: list[Shape], ground: str) -> tuple[str, dict[prose.Bbox, str]]:
@@ -95,7 +101,12 @@ def regions(rng: random.Random, shapes: list[Shape], ground: str) -> tuple[str, 
     if summary := rng.random() < 0.85:
         scene["high_level_description"] = caption(rng, shapes, ground)
     if rng.random() < 0.5:
-        scene["style_description"] = palette({key: _chatter(rng, 3) for key in ("aesthetics", "lighting", "medium")}, 0.4)
+        scene["style_description"] = palette(
+            {key: _chatter(rng, 3) for key in ("aesthetics", "lighting", "medium")}, 0.4
+        )
     named = ground if not summary or rng.random() < 0.75 else "plain"
-    scene["compositional_deconstruction"] = {"background": f"{_chatter(rng, 2)} {named} {_chatter(rng, 3)}", "elements": elements}
+    scene["compositional_deconstruction"] = {
+        "background": f"{_chatter(rng, 2)} {named} {_chatter(rng, 3)}",
+        "elements": elements,
+    }
     return prose.by_region(scene)

@@ -16,10 +16,18 @@ def tokenizer() -> CLIPTokenizer:
     """Byte-level BPE, in which each word that the training knows is one token."""
     bpe = Tokenizer(models.BPE(end_of_word_suffix="</w>"))
     bpe.pre_tokenizer = pre_tokenizers.Whitespace()
-    bpe.train_from_iterator([*INKS, *GROUNDS, *FORMS, *FILLER], trainers.BpeTrainer(end_of_word_suffix="</w>", show_progress=False))
+    bpe.train_from_iterator(
+        [*INKS, *GROUNDS, *FORMS, *FILLER], trainers.BpeTrainer(end_of_word_suffix="</w>", show_progress=False)
+    )
     merges = [tuple(pair) for pair in json.loads(bpe.to_str())["model"]["merges"]]
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokens = [*alphabet, *(byte + "</w>" for byte in alphabet), *dict.fromkeys(map("".join, merges)), "<|startoftext|>", "<|endoftext|>"]
+    tokens = [
+        *alphabet,
+        *(byte + "</w>" for byte in alphabet),
+        *dict.fromkeys(map("".join, merges)),
+        "<|startoftext|>",
+        "<|endoftext|>",
+    ]
     return CLIPTokenizer(vocab={token: i for i, token in enumerate(tokens)}, merges=merges, model_max_length=77)
 
 

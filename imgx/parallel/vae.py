@@ -1,0 +1,147 @@
+"""A stock diffusers VAE run on bands, and within each band on strips, with real halos and whole-image statistics.
+
+The result is the stock one. No tensor is larger than a strip, and each layer frees its input as it goes.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from imgx.parallel.bands import Bands
+from imgx.parallel.context import Context, Policy
+from imgx.parallel.layers import affine, convolve, group_sums, moments, neighbour_rows, normalise, shared_sums
+from imgx.parallel.team import Mesh
+from imgx.parallel.unet import attention_on_tokens, check_splittable
+
+Strips = list[Tensor]  # one band, from top to bottom
+STRIP_ELEMENTS = {"cpu": 2**21, "cuda": 2**28, "meta": 2**28}  # a CPU is fastest on strips that stay in its cache
+
+
+class BandVae:
+    """Every worker of an image calls `encode` and `decode` with the whole input."""
+
+    def __init__(self, vae: Any, mesh: Mesh) -> None:
+        check_splittable(vae.encoder)
+        check_splittable(vae.decoder)
+        self.vae = vae.to(memory_format=torch.channels_last)
+        self.context = Context(Mesh(mesh.image, mesh.image, mesh.image))  # both guidance branches share this work
+        self.scale = 2 ** (len(vae.config.block_out_channels) - 1)
+        self.device = self.home = vae.device  # strips wait at `home` between layers
+        self.dtype = vae.dtype
+
+    def decode(self, latent: Tensor, to: int | None = None) -> Tensor | None:
+        """The pixels, on every worker or on worker `to` alone."""
+        net = self.vae.decoder
+        with self._band(*latent.shape[2:], len(latent)) as rows:
+            strips = [self._entering(latent[:, :, rows.start : rows.stop])] if rows else []
+            if strips:
+                strips = self._conv(self._pointwise(strips, self.vae.post_quant_conv), net.conv_in)
+                strips = self._middle(strips, net.mid_block)
+                for block in net.up_blocks:
+                    for resnet in block.resnets:
+                        strips = self._resnet(strips, resnet)
+                    for upsampler in block.upsamplers or ():
+                        strips = self._conv(self._cut(strips, 4), upsampler.conv, enlarge=True)
+                strips = self._conv(strips, net.conv_out, net.conv_norm_out)
+            return self._whole(strips, len(latent), self.vae.config.out_channels, self.scale, to)
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        """The mean latent, on every worker."""
+        net, channels = self.vae.encoder, self.vae.config.latent_channels
+        with self._band(*(side // self.scale for side in pixels.shape[2:]), len(pixels)) as rows:
+            strips = [self._entering(pixels[:, :, rows.start * self.scale : rows.stop * self.scale])] if rows else []
+            if strips:
+                strips = self._conv(self._cut(strips, net.conv_in.out_channels / pixels.shape[1]), net.conv_in)
+                for block in net.down_blocks:
+                    for resnet in block.resnets:
+                        strips = self._resnet(strips, resnet)
+                    for downsampler in block.downsamplers or ():
+                        strips = self._conv(strips, downsampler.conv)
+                        strips = [torch.cat(strips[at : at + 2], 2) for at in range(0, len(strips), 2)]
+                strips = self._conv(self._middle(strips, net.mid_block), net.conv_out, net.conv_norm_out)
+                strips = [strip[:, :channels] for strip in self._pointwise(strips, self.vae.quant_conv)]
+            latent = self._whole(strips, len(pixels), channels, 1, None)
+            assert latent is not None
+            return latent
+
+    @contextmanager
+    def _band(self, height: int, width: int, batch: int) -> Iterator[range]:
+        bands = Bands.split(height, width, self.context.mesh.image.size)
+        rows = bands.rows(self.context.rank)
+        if self.device.type == "cuda":
+            pixels = batch * len(rows) * width * self.scale**2
+            needed = pixels * sum(self.vae.config.block_out_channels[:2]) * self.dtype.itemsize
+            free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+            self.home = self.device if 1.5 * needed < free else torch.device("cpu")
+        with self.context.stage(bands, Policy()):
+            yield rows
+
+    def _entering(self, x: Tensor) -> Tensor:
+        return x.to(self.device, self.dtype).contiguous(memory_format=torch.channels_last)
+
+    def _whole(self, strips: Strips, batch: int, channels: int, scale: int, to: int | None) -> Tensor | None:
+        team, bands = self.context.mesh.image, self.context.bands.grown(scale)
+        shapes = [(batch, channels, len(bands.rows(worker)), bands.width) for worker in range(team.size)]
+        own = torch.cat(strips, 2) if strips else torch.empty(shapes[team.rank])
+        parts = team.gather(own.to(self.device, self.dtype), shapes, to)
+        return (torch.cat(parts, 2) if len(parts) > 1 else parts[0]).float() if parts else None
+
+    def _cut(self, strips: Strips, growth: float) -> Strips:
+        """The same rows in strips of an even height, which are within the limit after growing `growth` times."""
+        row = strips[0][:, :, 0].numel() * growth
+        height = max(int(STRIP_ELEMENTS[self.device.type] / row) // 2 * 2, 2)
+        strips[:] = [part for strip in strips for part in strip.split(height, 2)]
+        return strips
+
+    def _pointwise(self, strips: Strips, conv: Any) -> Strips:
+        return strips if conv is None else [conv(strip.to(self.device)) for strip in strips]
+
+    def _statistics(self, strips: Strips, norm: Any) -> tuple[Tensor, Tensor]:
+        own = torch.stack([group_sums(strip.to(self.device), norm.num_groups) for strip in strips]).sum(0)
+        mean, square = moments(sum(shared_sums(self.context, None, own), own))
+        return affine(norm, mean, (square - mean.square()).clamp_(min=0))
+
+    def _convolved(self, strips: Strips, conv: Any, norm: Any = None, enlarge: bool = False) -> Iterator[Tensor]:
+        """`conv` on each strip, after `norm` and the activation, or after doubling its size. It empties `strips`."""
+        statistics = norm and self._statistics(strips, norm)
+
+        def prepared(x: Tensor) -> Tensor:
+            x = x.to(self.device)
+            if norm:
+                x = F.silu(normalise(x, *statistics), inplace=True)
+            if enlarge:
+                x = F.interpolate(x, scale_factor=2.0)
+            return F.pad(x, (0, 1)) if conv.padding[1] == 0 else x
+
+        edges = prepared(strips[0][:, :, :1])[:, :, :1], prepared(strips[-1][:, :, -1:])[:, :, -1:]
+        above, last = neighbour_rows(self.context, None, conv, *edges)
+        following = prepared(strips.pop(0))
+        for left in reversed(range(len(strips) + 1)):
+            self.context.ticks += 1
+            x, following = following, prepared(strips.pop(0)) if left else following
+            yield convolve(conv, x, above, following[:, :, :1] if left else last)
+            above = x[:, :, -1:]
+
+    def _conv(self, strips: Strips, conv: Any, norm: Any = None, enlarge: bool = False) -> Strips:
+        return [strip.to(self.home) for strip in self._convolved(strips, conv, norm, enlarge)]
+
+    def _resnet(self, strips: Strips, resnet: Any) -> Strips:
+        hidden = self._conv(strips.copy(), resnet.conv1, resnet.norm1)
+        return [
+            out.add_(self._pointwise([strips.pop(0).to(self.device)], resnet.conv_shortcut)[0]).to(self.home)
+            for out in self._convolved(hidden, resnet.conv2, resnet.norm2)
+        ]
+
+    def _middle(self, strips: Strips, block: Any) -> Strips:
+        strips = self._resnet(self._cut(strips, 1), block.resnets[0])
+        for attn, resnet in zip(block.attentions, block.resnets[1:], strict=True):
+            if attn is not None:
+                x = torch.cat(strips, 2).to(self.device)
+                normal = normalise(x, *self._statistics(strips, attn.group_norm))
+                strips = self._cut([x.add_(attention_on_tokens(self.context, attn, normal))], 1)
+            strips = self._resnet(strips, resnet)
+        return strips

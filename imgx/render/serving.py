@@ -1,0 +1,94 @@
+"""A worker's life: join the others, load the model once, then paint what it is sent."""
+
+import gc
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import msgspec
+import torch
+import torch.distributed as dist
+from PIL.Image import Image
+
+from imgx.dataset.images import save_image
+from imgx.errors import UsageError
+from imgx.parallel.team import FOREVER, Mesh, Team, join_team
+from imgx.render.compiling import Compiler
+from imgx.render.families.base import RowError
+from imgx.render.loading import load_pipeline
+from imgx.render.painter import Painter, context_policy
+from imgx.render.planner import Layout
+from imgx.render.wire import Report, Request, Setup
+from imgx.render.worker import Line
+
+CPU = torch.device("cpu")
+
+
+def serve(line: Line, store: Path) -> None:
+    setup = msgspec.json.decode(line.receive(), type=Setup)
+    torch.set_num_threads(setup.threads)
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if setup.device == "cuda" else CPU
+    if setup.device == "cuda":
+        torch.cuda.set_device(device)
+    layout = _join(setup, store)
+    team, mesh = join_team(layout.branches * layout.patches, CPU), Mesh.connect(layout.branches, layout.patches, device)
+
+    pipe = load_pipeline(setup.model, setup.weights, mesh, device, getattr(torch, setup.dtype))
+    painter = Painter(pipe, setup.model, mesh, context_policy(layout.context, layout.warmup))
+    if setup.compile:
+        Compiler(lambda text: line.send(Report("note", text))).apply(painter.adapter.denoiser, layout.patches > 1)
+    line.ticks = lambda: painter.ticks
+    gc.freeze()
+    line.send(Report("started"))
+
+    def save(images: list[tuple[Request, Image, str]]) -> None:
+        with line.reporting():
+            for request, image, note in images:
+                save_image(image, request.path, setup.format, msgspec.structs.asdict(request))
+                line.send(Report("done", note, path=request.path))
+
+    with ThreadPoolExecutor(1) as writer:
+        saving: Future[None] = writer.submit(save, [])
+        while requests := _next(line, team):
+            images = _images(line, painter, requests)
+            saving.result()  # a slow disk holds the work back, rather than filling memory
+            saving = writer.submit(save, images)
+
+
+def _join(setup: Setup, store: Path) -> Layout:
+    """Join the job's other processes, and return the layout that the first one was given."""
+    size, rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
+    if size > 1:
+        one_node = size == int(os.environ["LOCAL_WORLD_SIZE"])
+        dist.init_process_group("gloo", f"file://{store}" if one_node else "env://", FOREVER, size, rank)
+    own = msgspec.json.encode([setup.layout, setup.weights.fingerprint, setup.dtype])
+    first = Team(size, rank, dist.group.WORLD).broadcast(own)
+    layout, *model = msgspec.json.decode(first, type=tuple[Layout, str, str])
+    if model != [setup.weights.fingerprint, setup.dtype]:
+        raise UsageError("this node's model, LoRAs or --dtype differ from those of node 0")
+    return layout
+
+
+def _next(line: Line, team: Team) -> list[Request]:
+    if team.rank == 0:
+        line.send(Report("ready"))
+    return msgspec.json.decode(team.broadcast(line.receive() if team.rank == 0 else b""), type=list[Request])
+
+
+def _images(line: Line, painter: Painter, requests: list[Request]) -> list[tuple[Request, Image, str]]:
+    """The good images. The others are reported."""
+    images = []
+    try:
+        pictures = painter.paint(requests)
+    except RowError as error:
+        if len(requests) > 1:
+            return [image for request in requests for image in _images(line, painter, [request])]
+        if painter.context.mesh.image.rank == 0:
+            line.send(Report("failed", str(error), path=requests[0].path))
+        return []
+    for request, (pixels, note) in zip(requests, pictures, strict=False):
+        try:
+            images.append((request, painter.develop(pixels), note))
+        except RowError as error:
+            line.send(Report("failed", str(error), path=request.path))
+    return images

@@ -1,0 +1,1 @@
+"""From prompts to scenes: one retry-and-validate loop over small engines."""

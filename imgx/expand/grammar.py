@@ -12,6 +12,7 @@ from imgx.expand.reply import Schema, reply_schema
 _ESCAPE = r'"\\" ["\\n]'
 _CHARACTER = rf'([^"\\\x00-\x1f] | {_ESCAPE})'
 _FIRST_CHARACTER = rf'([^"\\\x00-\x20] | {_ESCAPE})'
+_CLAUSE_CHARACTER = r'[^"\\\x00-\x1f.{}<>]'
 _PATTERNS = {"^#[0-9A-F]{6}$": r'"\"#"' + " [0-9A-F]" * 6 + r' "\""'}
 
 
@@ -22,7 +23,7 @@ def scene_grammar(*, tuned: bool) -> str:
 
 
 def ebnf(schema: Schema) -> str:
-    """Beside standard keywords, a string's schema may have `prefix`: words with which it has to begin."""
+    """Beside standard keywords, a string's schema may have `prefix`: words that begin it, and that one clause may follow."""
     rules: dict[str, str] = {}
 
     def rule(body: str, attribute: str = "") -> str:
@@ -31,9 +32,11 @@ def ebnf(schema: Schema) -> str:
     def string(node: Schema) -> str:
         if "pattern" in node:
             return _PATTERNS[node["pattern"]]
-        rest = rule(f"{_CHARACTER}*", f"[max_chars={node['maxLength'] - 1}]")
+        bound = f"[max_chars={node['maxLength'] - 1}]"
         if "prefix" in node:
-            return rf'{_literal(_json(node["prefix"])[:-1])} ([ ,.] {rest})? "\""'
+            clause = rule(f"{_CLAUSE_CHARACTER}*", bound)
+            return rf'{_literal(_json(node["prefix"])[:-1])} ([ ,] {clause})? "."? "\""'
+        rest = rule(f"{_CHARACTER}*", bound)
         return rf'"\"" {_FIRST_CHARACTER} {rest} "\""'
 
     def array(node: Schema) -> str:

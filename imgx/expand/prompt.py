@@ -4,6 +4,7 @@ A general model gets instructions and worked examples. A tuned one, made by `img
 """
 
 import json
+import math
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from imgx.errors import UsageError
 from imgx.expand.reply import reply_text
 from imgx.resources import PROMPTS
+from imgx.scenes.row import Row
 
 DEFAULT_ASPECT = "1:1"
 _TUNED_INSTRUCTIONS = "Write the scene as JSON."
@@ -37,6 +39,14 @@ def worked_examples() -> list[dict[str, Any]]:
     return [json.loads(line) for line in (PROMPTS / "expander" / "examples.jsonl").read_bytes().splitlines()]
 
 
+def frame(row: Row, default: str | None = None) -> str | None:
+    """The aspect that the model is told: that of the row's own size, or its own aspect, or the run's."""
+    width, height = row.settings.get("width"), row.settings.get("height")
+    if width and height:
+        return f"{width // math.gcd(width, height)}:{height // math.gcd(width, height)}"
+    return row.settings.get("aspect", default)
+
+
 def messages(prompt: str, aspect: str | None = None, *, tuned: bool, fault: str | None = None) -> list[Message]:
     """The conversation for one row. `fault` tells a general model why its last reply was refused."""
     request = _request(prompt, aspect) + (f"\nAvoid this fault: {fault}" if fault and not tuned else "")
@@ -53,10 +63,10 @@ def prompt_ids(
 def chat_ids(tokenizer: Any, conversation: list[Message]) -> list[int]:
     """Apply the chat template. In the last message, `<|im_end|>` and its like are spelled out as plain text."""
     *opening, last = conversation
-    frame = tokenizer.apply_chat_template(
+    template = tokenizer.apply_chat_template(
         [*opening, last | {"content": _SLOT}], tokenize=False, add_generation_prompt=True, enable_thinking=False
     )
-    before, _, after = frame.partition(_SLOT)
+    before, _, after = template.partition(_SLOT)
     request = text_ids(tokenizer, last["content"])
     if request == tokenizer.encode(last["content"], add_special_tokens=False):
         return tokenizer.encode(before + last["content"] + after, add_special_tokens=False)

@@ -13,6 +13,7 @@ from imgx.scenes.scene import SceneError, canonical, canonical_text, schema
 
 MAX_TOKENS = 2048  # the longest caption that Ideogram 4 takes
 MAX_ELEMENTS = 12
+MAX_PROMPT_CHARACTERS = 10_000
 EDGES = ("left", "top", "right", "bottom")  # as a general model writes them
 BOX_ORDER = ("top", "left", "bottom", "right")  # as a scene holds them
 _MAX_CHARACTERS = {"high_level_description": 400, "background": 400, "desc": 400, "text": 400}

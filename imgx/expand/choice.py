@@ -1,0 +1,105 @@
+"""From the command's options and the machine's GPUs to a `Setup`. What cannot work is refused before anything loads."""
+
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from imgx.errors import UsageError
+from imgx.expand.engine import Setup
+from imgx.expand.models import adapter_base, drafter_target, model_name
+from imgx.expand.presets import CPU_MODEL, Preset, default_model, preset_for
+
+_CONCURRENCY = {"sglang": 64, "transformers": 32, "openai": 16}
+_ONLY_FOR = {
+    "url": ["openai"],
+    "draft": ["sglang"],
+    "sglang_args": ["sglang"],
+    "adapter": ["sglang", "transformers"],
+    "gpus": ["sglang", "transformers"],
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    engine: str = "auto"
+    model: str | None = None
+    adapter: str | None = None
+    draft: str | None = None
+    speculate: str | None = None
+    url: str | None = None
+    gpus: int | None = None
+    tp: int = 1
+    concurrency: int | None = None
+    seed: int = 0
+    timeout: float = 600
+    sglang_args: dict[str, Any] = field(default_factory=dict)
+
+
+def gpu_memory() -> list[float]:
+    """The GiB of each visible GPU. torch takes seconds to import, so it is asked only where there is a driver."""
+    if not any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")):
+        return []
+    import torch
+
+    return [torch.cuda.get_device_properties(n).total_memory / 2**30 for n in range(torch.cuda.device_count())]
+
+
+def choose(options: Options, cards: list[float]) -> Setup:
+    """`cards` is what `gpu_memory` returns."""
+    engine = options.engine
+    if engine == "auto":
+        engine = "openai" if options.url else "sglang" if cards else "transformers"
+    _refuse_strays(options, engine)
+    common: dict[str, Any] = {"engine": engine, "seed": options.seed, "timeout": options.timeout}
+    common["concurrency"] = options.concurrency or _CONCURRENCY[engine]
+    if engine == "openai":
+        if not (options.url and options.model):
+            raise UsageError("--engine openai needs --url, and the name of the server's model as --model")
+        return Setup(model=options.model, url=options.url, **common)
+
+    gpus = options.gpus or options.tp
+    if (options.gpus or options.tp > 1) and gpus > len(cards):
+        raise UsageError(f"{'--gpus' if options.gpus else '--tp'} {gpus}, but torch sees {len(cards)} GPUs")
+    if gpus % options.tp:
+        raise UsageError(f"--gpus {gpus} is not a multiple of --tp {options.tp}")
+    model = options.model or adapter_base(options.adapter) or drafter_target(options.draft)
+    preset = preset_for(model or (default_model(min(cards[:gpus]), options.tp) if cards else CPU_MODEL))
+    return Setup(
+        model=model_name(preset.model),
+        adapter=options.adapter and model_name(options.adapter),
+        device="cuda" if cards else "cpu",
+        replicas=gpus // options.tp,
+        tp=options.tp,
+        **(_speculation(options, preset) if engine == "sglang" else {}),
+        **common,
+    )
+
+
+def require_engine(setup: Setup) -> None:
+    if setup.engine == "sglang" and find_spec("sglang") is None:
+        raise UsageError(
+            "SGLang is not installed. Install imgx with its sglang extra, or use the slower --engine transformers"
+        )
+
+
+def _refuse_strays(options: Options, engine: str) -> None:
+    given = {name: engines for name, engines in _ONLY_FOR.items() if getattr(options, name)}
+    given |= {"tp": ["sglang"]} if options.tp > 1 else {}
+    given |= {"speculate": ["sglang"]} if options.speculate not in (None, "none") else {}
+    for name, engines in given.items():
+        if engine not in engines:
+            flag = name.replace("sglang_args", "sglang-arg")
+            raise UsageError(f"--{flag} is for --engine {' or '.join(engines)}, and the engine here is {engine}")
+
+
+def _speculation(options: Options, preset: Preset) -> dict[str, Any]:
+    speculate = options.speculate or ("dspark" if options.draft else next(iter(preset.drafters), "none"))
+    draft = options.draft or preset.drafters.get(speculate)
+    if speculate in ("none", "mtp") and options.draft:
+        raise UsageError(f"--speculate {speculate} takes no --draft")
+    if speculate in ("dspark", "dflash") and not draft:
+        raise UsageError(f"no {speculate} drafter is known for {preset.model}: name one with --draft")
+    block = preset.dspark_block if speculate == "dspark" and not options.draft else None
+    sglang_args = ({"speculative_dspark_block_size": block} if block else {}) | options.sglang_args
+    return {"speculate": speculate, "draft": draft and model_name(draft), "sglang_args": sglang_args}

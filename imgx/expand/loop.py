@@ -1,0 +1,125 @@
+"""The retry-and-validate loop. It keeps an engine full, judges each reply, and never repairs one."""
+
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from imgx.dataset.seeds import image_seed
+from imgx.expand.engine import Engine, Reply, Request
+from imgx.expand.faithful import faults
+from imgx.expand.pins import pinned_schema
+from imgx.expand.prompt import frame, messages
+from imgx.expand.reply import MAX_PROMPT_CHARACTERS, parse_reply, reply_schema
+from imgx.scenes.row import Row, Scene
+from imgx.scenes.scene import SceneError
+
+# How an attempt is made: under the plain grammar; the same, told its fault; with the prompt's words and a layout
+# pinned in the grammar; and with nothing but those.
+Way = Literal["free", "told", "pinned", "bare"]
+
+
+@dataclass(frozen=True)
+class Policy:
+    tuned: bool = False
+    aspect: str | None = None
+    temperature: float = 0.7
+    seed: int = 0
+    attempts: int = 5
+
+    def request(self, key: int, row: Row, way: Way = "free", attempt: int = 1, fault: str | None = None) -> Request:
+        if way in ("free", "told"):
+            schema = reply_schema(tuned=self.tuned)
+        else:
+            schema = pinned_schema(row.prompt, tuned=self.tuned, bare=way == "bare")
+        conversation = messages(row.prompt, frame(row, self.aspect), tuned=self.tuned, fault=fault)
+        return Request(key, conversation, schema, self.temperature, image_seed(self.seed, row.id, attempt))
+
+    def next_way(self, tried: list[Way], near_miss: bool) -> Way | None:
+        """A model that came close is told its fault. Any other is held to the prompt's words, ever more tightly."""
+        if len(tried) >= self.attempts or tried[-1] == "bare":
+            return None
+        if tried == ["free"] and near_miss and (self.temperature or not self.tuned):
+            return "told"
+        return "pinned" if tried.count("pinned") < (2 if self.temperature else 1) else "bare"
+
+
+@dataclass
+class Outcome:
+    row: Row
+    ways: list[Way] = field(default_factory=list)  # one for each attempt
+    scene: Scene | None = None
+    reason: str = ""  # why there is no scene
+
+
+@dataclass
+class Tally:
+    """Rates count every attempt's tokens, and the time from the first request to the last reply."""
+
+    scenes: int = 0
+    first_try: int = 0
+    pinned: int = 0
+    tokens: int = 0
+    verify_steps: int = 0
+    seconds: float = 0
+
+    def describe(self) -> str:
+        if not self.seconds:
+            return ""
+        parts = [f"{self.scenes / self.seconds:.2f} scenes/s", f"{self.tokens / self.seconds:.0f} tok/s"]
+        parts += [f"acceptance length {self.tokens / self.verify_steps:.2f}"] if self.verify_steps else []
+        return ", ".join([*parts, f"{self.first_try} at the first try", f"{self.pinned} pinned"])
+
+
+def expand_rows(rows: Iterable[Row], engine: Engine, policy: Policy, tally: Tally) -> Iterator[Outcome]:
+    """One outcome for each row, as they finish."""
+    waiting, started = enumerate(rows), time.perf_counter()
+    running: dict[int, Outcome] = {}
+
+    def attempt(key: int, way: Way, fault: str | None = None) -> None:
+        outcome = running[key]
+        outcome.ways.append(way)
+        engine.submit(policy.request(key, outcome.row, way, len(outcome.ways), fault))
+
+    while True:
+        while len(running) < engine.capacity and (item := next(waiting, None)):
+            key, row = item
+            if len(row.prompt) > MAX_PROMPT_CHARACTERS:
+                yield Outcome(
+                    row, reason=f"the prompt is longer than the limit of {MAX_PROMPT_CHARACTERS:,} characters"
+                )
+            else:
+                running[key] = Outcome(row)
+                attempt(key, "free")
+        if not running:
+            return
+        reply = engine.receive()
+        tally.tokens += reply.tokens
+        tally.verify_steps += reply.verify_steps
+        tally.seconds = time.perf_counter() - started
+        outcome = running[reply.key]
+        scene, wrong = _judge(outcome.row.prompt, reply)
+        if reply.error:
+            outcome.reason = reply.error
+        elif not wrong:
+            outcome.scene = scene
+            tally.scenes += 1
+            tally.first_try += len(outcome.ways) == 1
+            tally.pinned += outcome.ways[-1] in ("pinned", "bare")
+        elif way := policy.next_way(outcome.ways, near_miss=scene is not None and len(wrong) == 1):
+            attempt(reply.key, way, wrong[0] if way == "told" else None)
+            continue
+        else:
+            outcome.reason = f"attempt {len(outcome.ways)} was refused: {'; '.join(wrong[:3])}"
+        yield running.pop(reply.key)
+
+
+def _judge(prompt: str, reply: Reply) -> tuple[Scene | None, list[str]]:
+    """The scene, if the reply is a valid one, and what is wrong with it."""
+    if reply.cut_off:
+        return None, ["the reply ran into the token limit"]
+    try:
+        scene = parse_reply(reply.text)
+    except SceneError as error:
+        return None, [str(error)]
+    return scene, faults(prompt, scene)

@@ -1,0 +1,80 @@
+"""The schema of a retry: the prompt's own words open each description, and each box is held to its place.
+
+The model still writes the reply, and the same checks still judge it.
+"""
+
+from imgx.expand import words
+from imgx.expand.layout import Box, place
+from imgx.expand.reply import BOX_ORDER, MAX_ELEMENTS, Schema, box_schema, reply_schema, tuple_schema
+from imgx.expand.subjects import Subject, relations, subjects
+
+_MOST_COPIES = 6  # more of a kind share one element, which states their number
+_DETAIL_CHARACTERS = 120
+_PLAY = 0.15  # how far into its cell, as a share of it, an edge may move
+
+
+def pinned_schema(prompt: str, *, tuned: bool, bare: bool = False) -> Schema:
+    """With `bare`, the model adds no words of its own. There is no style block: the summary is the whole prompt."""
+    found = subjects(prompt)
+    drawn = _drawn(found)
+    root = reply_schema(tuned=tuned)
+    parts, composition = root["$defs"], root["properties"]["compositional_deconstruction"]
+
+    def opening(text: str) -> Schema:
+        return {"const": text} if bare else {"type": "string", "prefix": text, "maxLength": _DETAIL_CHARACTERS}
+
+    def element(subject: Subject, copies: int, box: Box) -> Schema:
+        pins = {"bbox": _box(box, tuned=tuned), "desc": opening(_one_of(subject) if copies > 1 else subject.phrase)}
+        if subject.quoted:
+            pins |= {"text": {"const": subject.phrase}, "desc": opening("lettering")}
+        return _pinned(parts["text_element" if subject.quoted else "obj_element"], pins)
+
+    cells = place(drawn, relations(prompt, found))
+    things = [element(subject, copies, box) for subject, copies in drawn.items() for box in cells[subject]]
+    setting = ", ".join(dict.fromkeys(s.phrase for s in found if s not in drawn and not s.quoted))
+    pins = {"background": opening(setting or "a plain setting"), "elements": tuple_schema(things)}
+    summary = {"const": prompt}
+    return _pinned(
+        root, {"high_level_description": summary, "compositional_deconstruction": _pinned(composition, pins)}
+    )
+
+
+def _drawn(found: list[Subject]) -> dict[Subject, int]:
+    """The subjects that get elements, and how many each. The rest are named in the background."""
+    firsts: dict[object, Subject] = {}
+    for subject in found:  # "the cat" after "a cat" is the same one
+        if subject.count or subject.quoted or not any(_same(subject, other) for other in firsts.values()):
+            firsts.setdefault(subject.phrase if subject.quoted else subject, subject)
+    wanted = [subject for subject in firsts.values() if not subject.setting] or found[:1]
+    kept = set(sorted(wanted, key=lambda subject: not subject.quoted)[:MAX_ELEMENTS])
+    drawn, room = {}, MAX_ELEMENTS - len(kept)
+    for subject in filter(kept.__contains__, wanted):
+        count = subject.count or 1
+        drawn[subject] = count if count <= min(_MOST_COPIES, room + 1) else 1
+        room -= drawn[subject] - 1
+    return drawn
+
+
+def _same(subject: Subject, other: Subject) -> bool:
+    return subject.head == other.head and subject.colours <= other.colours
+
+
+def _one_of(subject: Subject) -> str:
+    """ "two red foxes" as "a red fox"."""
+    *modifiers, noun = subject.phrase.split()[1:] or [subject.phrase]
+    name = " ".join([*modifiers, words.singular(noun)])
+    return f"{'an' if name[0].lower() in 'aeiou' else 'a'} {name}"
+
+
+def _box(cell: Box, *, tuned: bool) -> Schema:
+    top, left, bottom, right = cell
+    down, across = int((bottom - top) * _PLAY), int((right - left) * _PLAY)
+    spans = [(top, top + down), (left, left + across), (bottom - down, bottom), (right - across, right)]
+    edges = [{"type": "integer", "minimum": low, "maximum": high} for low, high in spans]
+    return box_schema(dict(zip(BOX_ORDER, edges, strict=True)), tuned=tuned)
+
+
+def _pinned(node: Schema, pins: dict[str, Schema]) -> Schema:
+    """An object's schema with only its required properties, some of them replaced."""
+    properties = {key: pins.get(key, value) for key, value in node["properties"].items() if key in node["required"]}
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}

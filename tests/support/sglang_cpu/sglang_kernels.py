@@ -1,0 +1,58 @@
+"""Stand-ins for the compiled parts that SGLang imports on a CPU."""
+
+import types
+from importlib.machinery import ModuleSpec
+
+LIBRARIES = []  # an operator lasts as long as its library
+
+
+def spans(requests, starts, ends):
+    at = 0
+    for request, start, end in zip(requests.tolist(), starts.tolist(), ends.tolist(), strict=True):
+        yield (request, slice(start, end)), slice(at, at + end - start)
+        at += end - start
+
+
+class Kernels(types.ModuleType):
+    """sgl_kernel. Every name imports, and all but the two that speculation needs raise when called."""
+
+    def assign_req_to_token_pool_cpu(self, requests, table, starts, ends, flat, width):
+        for cell, span in spans(requests, starts, ends):
+            table[cell] = flat[span]
+
+    def assign_extend_cache_locs_cpu(self, requests, table, starts, ends, flat, width):
+        for cell, span in spans(requests, starts, ends):
+            flat[span] = table[cell]
+
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+
+        def missing(*args, **kwargs):
+            raise NotImplementedError(f"{self.__name__}.{name} has no CPU stand-in")
+
+        return missing
+
+
+class Finder:
+    def find_spec(self, name, path=None, target=None):
+        # scalar_type has to stay missing: SGLang has its own fallback for it.
+        if name.split(".")[0] == "sgl_kernel" and name != "sgl_kernel.scalar_type":
+            return ModuleSpec(name, self, is_package=True)
+
+    def create_module(self, spec):
+        return Kernels(spec.name)
+
+    def exec_module(self, module):
+        pass
+
+
+def let_torchvision_import(torch):
+    """PyPI's torchvision is a CUDA build. Beside a CPU torch, its import trips over two missing operators."""
+    if torch.version.cuda is None:
+        LIBRARIES.append(library := torch.library.Library("torchvision", "FRAGMENT"))
+        for name in ("nms", "qnms"):
+            library.define(f"{name}(Tensor a, Tensor b, float c) -> Tensor")
+
+
+PATCHES = {"torch": let_torchvision_import}

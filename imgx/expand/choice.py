@@ -8,6 +8,7 @@ from typing import Any
 from imgx.errors import UsageError
 from imgx.expand.engine import Setup
 from imgx.expand.models import adapter_base, drafter_target, model_name
+from imgx.expand.openai_engine import endpoint
 from imgx.expand.presets import CPU_MODEL, Preset, default_model, preset_for
 
 _CONCURRENCY = {"sglang": 64, "transformers": 32, "openai": 16}
@@ -56,7 +57,7 @@ def choose(options: Options, cards: list[float]) -> Setup:
     if engine == "openai":
         if not (options.url and options.model):
             raise UsageError("--engine openai needs --url, and the name of the server's model as --model")
-        return Setup(model=options.model, url=options.url, **common)
+        return Setup(model=options.model, url=endpoint(options.url), **common)
 
     gpus = options.gpus or options.tp
     if (options.gpus or options.tp > 1) and gpus > len(cards):

@@ -27,10 +27,15 @@ class Setup(Struct, frozen=True, kw_only=True):
     timeout: float = 600
     sglang_args: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
 
+    @property
+    def address(self) -> str:
+        """The server's URL without its query, where some put a key."""
+        return self.url.partition("?")[0]
+
     def describe(self) -> str:
         model = self.model + (f" with the adapter {self.adapter}" if self.adapter else "")
         if self.engine == "openai":
-            return f"{model} at {self.url}, {self.concurrency} at a time"
+            return f"{model} at {self.address}, {self.concurrency} at a time"
         where = "CPU" if self.device == "cpu" else f"{self.replicas} x {self.tp} GPU"
         drafting = {"none": "no speculation", "mtp": "its MTP head"}.get(self.speculate)
         drafting = drafting or f"the {self.speculate} drafter {self.draft}"

@@ -13,7 +13,10 @@ from imgx.expand.subjects import Relation, Subject, relations, subjects
 from imgx.scenes.row import Scene
 
 _THINNEST_BOX = 10
-_COPIED_RUN = 5  # words in a row
+_LEAST_COVER = 15_000  # of the frame's million
+_SMALL = {"tiny", "small", "little", "distant", "distance", "far", "corner", "dot", "speck"}
+_COPIED_RUNS = {5: 2, 3: 3}  # so many words in a row, of which so many are not common ones
+_LOOP = re.compile(r"(.{8,100}?)\1{2,}")
 
 Element = dict[str, Any]
 
@@ -26,7 +29,9 @@ def faults(prompt: str, scene: Scene) -> list[str]:
         *(fault for subject in wanted for fault in _miscounted(subject, wanted, scene)),
         *_bad_boxes(prompt, scene),
         *(fault for relation in relations(prompt, wanted) for fault in _misplaced(relation, scene)),
+        *_wrong_medium(prompt, scene),
         *_copied(prompt, scene),
+        *_stuck(prompt, scene),
     ]
 
 
@@ -62,6 +67,9 @@ def _bad_boxes(prompt: str, scene: Scene) -> Iterator[str]:
         yield "an element has no box"
     if len(boxed) > 1 and len({tuple(element["bbox"]) for element in boxed}) == 1:
         yield "all elements have the same box"
+    cover = sum((e["bbox"][2] - e["bbox"][0]) * (e["bbox"][3] - e["bbox"][1]) for e in boxed)
+    if boxed and cover < _LEAST_COVER and not _SMALL & words.stems(prompt):
+        yield "the boxes leave nearly all of the frame empty"
     for element in boxed:
         top, left, bottom, right = element["bbox"]
         if min(bottom - top, right - left) < _THINNEST_BOX:
@@ -84,10 +92,31 @@ def _misplaced(relation: Relation, scene: Scene) -> Iterator[str]:
         yield f'"{relation.first.phrase}" is not {relation.name} "{relation.second.phrase}"{hint}'
 
 
+def _wrong_medium(prompt: str, scene: Scene) -> Iterator[str]:
+    """Judged only when the prompt opens with "a photo of" or "an oil painting of", and names no other medium."""
+    opening = re.match(r"(?:[\w-]+ ){0,3}?(\w+) of ", prompt.lower())
+    style, named = scene.get("style_description", {}), words.stems(prompt)
+    for asked, other, key in ((words.PHOTOS, words.ARTWORKS, "art_style"), (words.ARTWORKS, words.PHOTOS, "photo")):
+        if opening and opening[1] in asked and not named & other and key in style:
+            yield f'the style of a {opening[1]} cannot have "{key}"'
+
+
 def _copied(prompt: str, scene: Scene) -> Iterator[str]:
-    texts = [scene.get("high_level_description", ""), *_descriptions(scene)]
+    texts = _prose(scene)
     if copied := _word_runs(texts) & _example_runs() - _word_runs([prompt]):
         yield f'"{" ".join(min(copied))}" is copied from a worked example'
+    drawn = {words.stem(e["text"]) if "text" in e else subjects(e["desc"])[0].head for e in elements(scene)}
+    quoted = {words.stem(word) for text in texts for word in re.findall(r'"(\w+)"', text)}
+    if taken := (drawn | quoted) & _example_subjects() - words.stems(prompt):
+        yield f'"{min(taken)}" is the subject of a worked example, not of the prompt'
+
+
+def _stuck(prompt: str, scene: Scene) -> Iterator[str]:
+    """A model that repeats itself until a string's length limit writes a valid scene."""
+    for text in _prose(scene):
+        loop = _LOOP.search(text)
+        if loop and loop[1].strip() not in prompt:
+            yield f'"{loop[1].strip()[:40]}" is repeated again and again'
 
 
 def _shown_by(subject: Subject, scene: Scene) -> list[Element]:
@@ -121,6 +150,14 @@ def _descriptions(scene: Scene) -> list[str]:
     return [*things, f"{setting} background backdrop", " ".join(style)]
 
 
+def _prose(scene: Scene) -> list[str]:
+    """What the model wrote in its own words. The camera is left out: any two photographs may share one."""
+    style = scene.get("style_description", {})
+    looks = " ".join(value for key, value in style.items() if isinstance(value, str) and key != "photo")
+    setting = scene["compositional_deconstruction"]["background"]
+    return [scene.get("high_level_description", ""), looks, setting, *(element["desc"] for element in elements(scene))]
+
+
 def _lettering(scene: Scene) -> list[str]:
     return [element["text"] for element in elements(scene) if element["type"] == "text"]
 
@@ -132,12 +169,17 @@ def _plain(text: str) -> str:
 
 def _word_runs(texts: list[str]) -> set[tuple[str, ...]]:
     lines = [words.WORD.findall(text.lower()) for text in texts]
-    runs = (tuple(line[i : i + _COPIED_RUN]) for line in lines for i in range(len(line) - _COPIED_RUN + 1))
+    runs = (tuple(line[i : i + n]) for line in lines for n in _COPIED_RUNS for i in range(len(line) - n + 1))
     common = words.LINKS | words.DETERMINERS | words.FRAMING
-    return {run for run in runs if sum(word not in common for word in run) >= 2}
+    return {run for run in runs if sum(word not in common for word in run) >= _COPIED_RUNS[len(run)]}
+
+
+@cache
+def _example_subjects() -> set[str]:
+    found = (subject for example in worked_examples() for subject in subjects(example["prompt"]))
+    return {subject.head or words.stem(subject.phrase) for subject in found}
 
 
 @cache
 def _example_runs() -> set[tuple[str, ...]]:
-    scenes = [example["scene"] for example in worked_examples()]
-    return _word_runs([text for s in scenes for text in (s["high_level_description"], *_descriptions(s)[:-1])])
+    return _word_runs([text for example in worked_examples() for text in _prose(example["scene"])])

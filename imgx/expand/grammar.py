@@ -5,7 +5,9 @@ vocabulary and forbids escapes. A rule's `max_chars` bounds a string at almost n
 """
 
 import json
+import re
 from functools import cache
+from typing import Any
 
 from imgx.expand.reply import Schema, reply_schema
 
@@ -35,7 +37,7 @@ def ebnf(schema: Schema) -> str:
         bound = f"[max_chars={node['maxLength'] - 1}]"
         if "prefix" in node:
             clause = rule(f"{_CLAUSE_CHARACTER}*", bound)
-            return rf'{_literal(_json(node["prefix"])[:-1])} ([ ,] {clause})? "."? "\""'
+            return rf'{_literal(_json(node["prefix"])[:-1])} (", " [a-z] {clause})? "."? "\""'
         rest = rule(f"{_CHARACTER}*", bound)
         return rf'"\"" {_FIRST_CHARACTER} {rest} "\""'
 
@@ -67,6 +69,22 @@ def ebnf(schema: Schema) -> str:
 
     root = value(schema)
     return "".join(f"{name}{definition}\n" for definition, name in rules.items()) + f"root ::= {root}\n"
+
+
+def standard_schema(node: Any) -> Any:
+    """The schema without `prefix`, for a server. Servers escape patterns unevenly, so only plain words go in one."""
+    if isinstance(node, list):
+        return [standard_schema(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if "prefix" not in node:
+        return {key: standard_schema(value) for key, value in node.items()}
+    if not re.fullmatch(r"[A-Za-z0-9 ,'-]+", node["prefix"]):
+        return {"const": node["prefix"]}
+    return {
+        "type": "string",
+        "pattern": f"^{node['prefix']}(, [a-z][A-Za-z0-9 ,'-]{{0,{node['maxLength'] - 1}}})?[.]?$",
+    }
 
 
 def _json(value: object) -> str:

@@ -8,7 +8,7 @@ from typing import Literal
 from imgx.dataset.seeds import image_seed
 from imgx.expand.engine import Engine, Reply, Request
 from imgx.expand.faithful import faults
-from imgx.expand.pins import pinned_schema
+from imgx.expand.pins import pinned_schema, strays
 from imgx.expand.prompt import frame, messages
 from imgx.expand.reply import MAX_PROMPT_CHARACTERS, parse_reply, reply_schema
 from imgx.scenes.row import Row, Scene
@@ -98,7 +98,7 @@ def expand_rows(rows: Iterable[Row], engine: Engine, policy: Policy, tally: Tall
         tally.verify_steps += reply.verify_steps
         tally.seconds = time.perf_counter() - started
         outcome = running[reply.key]
-        scene, wrong = _judge(outcome.row.prompt, reply)
+        scene, wrong = _judge(outcome.row.prompt, reply, outcome.ways[-1])
         if reply.error:
             outcome.reason = reply.error
         elif not wrong:
@@ -114,7 +114,7 @@ def expand_rows(rows: Iterable[Row], engine: Engine, policy: Policy, tally: Tall
         yield running.pop(reply.key)
 
 
-def _judge(prompt: str, reply: Reply) -> tuple[Scene | None, list[str]]:
+def _judge(prompt: str, reply: Reply, way: Way) -> tuple[Scene | None, list[str]]:
     """The scene, if the reply is a valid one, and what is wrong with it."""
     if reply.cut_off:
         return None, ["the reply ran into the token limit"]
@@ -122,4 +122,4 @@ def _judge(prompt: str, reply: Reply) -> tuple[Scene | None, list[str]]:
         scene = parse_reply(reply.text)
     except SceneError as error:
         return None, [str(error)]
-    return scene, faults(prompt, scene)
+    return scene, [*faults(prompt, scene), *(strays(prompt, scene) if way == "pinned" else ())]

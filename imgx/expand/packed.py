@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import AttentionInterface, PreTrainedModel
 
-_GROWTH = 128  # tokens by which the slots lengthen
+_GROWTH = 64  # slots are as long as the longest row, rounded up to this, because a slice of them would be copied
 
 
 @dataclass
@@ -22,20 +23,20 @@ class _Step:
     slots: Tensor
     offsets: Tensor  # within the slot
     distance: Tensor  # [token, opening + slot]: how far back each key lies, and negative if it is not to be seen
-    width: int  # of the longest slot
     runs: list[tuple[int, slice]]  # a slot, and where its earlier tokens are
     biases: dict[int | None, Tensor] = field(default_factory=dict)  # by sliding window
 
 
 class PackedModel:
-    def __init__(self, model: PreTrainedModel, slots: int) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         """Raises `ValueError` for a model whose tokens meet anywhere but in plain attention."""
-        self.model, self.slots = model, slots
+        self.model = model
         self.opening: list[int] = []
         self._shared: list[int] = []  # for each row, how much of the opening it begins with
         self._lengths: list[int] = []  # and how many tokens of its own it has
         self._opening: dict[int, Tensor] = {}  # by layer: [key or value, head, token, channel]
         self._own: dict[int, Tensor] = {}  # by layer: [key or value, slot, head, token, channel]
+        self._width = 0
         probe = list(range(10, 16))
         expected = model(torch.tensor([probe], device=model.device), use_cache=False).logits[0, -1].float()
         AttentionInterface.register("imgx_packed", _attention)
@@ -70,8 +71,9 @@ class PackedModel:
         shared, length, last = self._shared.pop(), self._lengths.pop(), len(self._lengths)
         if slot != last:
             self._shared[slot], self._lengths[slot] = shared, length
-            for own in self._own.values():
-                own[:, slot, :, :length] = own[:, last, :, :length]
+        for own in self._own.values():
+            own[:, slot] = own[:, last]
+            own[:, last] = 0  # a masked NaN would still spread to the slot's next row
 
     def forward(self, chunks: list[list[int]]) -> Tensor:
         """Take at least one more token for each row, and return the logits that follow each."""
@@ -82,13 +84,15 @@ class PackedModel:
                 runs.append((slot, slice(len(tokens), len(tokens) + len(chunk) - 1)))
                 tokens += [(token, slot, self._lengths[slot] + n) for n, token in enumerate(chunk[:-1])]
             self._lengths[slot] += len(chunk)
-        device, width = self.model.device, max(self._lengths)
+        if not 0 <= self._width - max(self._lengths) < 2 * _GROWTH:
+            self._width = -(-max(self._lengths) // _GROWTH) * _GROWTH
+        device, width = self.model.device, self._width
         ids, slots, offsets = torch.tensor(tokens, device=device).T
         shared = torch.tensor(self._shared, device=device)[slots]
         positions, opening = shared + offsets, torch.arange(len(self.opening), device=device)
         to_opening = torch.where(opening < shared[:, None], positions[:, None] - opening, -1)
         distance = torch.cat([to_opening, offsets[:, None] - torch.arange(width, device=device)], 1)
-        self._step = _Step(slots, offsets, distance, width, runs)
+        self._step = _Step(slots, offsets, distance, runs)
         last = torch.arange(len(chunks), device=device)
         output = self.model(ids[None], position_ids=positions[None], use_cache=False, logits_to_keep=last, packed=self)
         return output.logits[0].float()
@@ -106,25 +110,23 @@ class PackedModel:
             earlier = [left[:, span].flatten(1, 2) @ slots[slot] for slot, span in step.runs]
             return torch.cat([last, *(part.unflatten(1, (-1, group)) for part in earlier)], 1)
 
-        keys, values = own[:, :, :, : step.width]
+        keys, values = own
         to_opening = (query.flatten(1, 2) @ opening[0].mT).unflatten(1, (count, group))
         scores = torch.cat([to_opening, by_slot(query, keys.mT)], -1)
         if softcap:
             scores = (scores / softcap).tanh() * softcap
         weights = scores.add_(self._bias(window, scores.dtype)).softmax(-1)
-        of_opening, of_own = weights.split([opening.shape[2], step.width], -1)
+        of_opening, of_own = weights.split([opening.shape[2], self._width], -1)
         mixed = by_slot(of_own, values)
         return mixed + (of_opening.flatten(1, 2) @ opening[1]).view_as(mixed)
 
     def _store(self, layer: int, new: Tensor) -> Tensor:
         step, own = self._step, self._own.get(layer)
-        if own is None or own.shape[3] < step.width or own.shape[1] < len(self._lengths):
-            slots = self.slots if len(self._lengths) > 1 else 1
-            grown = new.new_zeros(2, slots, new.shape[1], step.width + _GROWTH, new.shape[3])
-            if own is not None:
-                kept = own[:, :slots, :, : step.width]
-                grown[:, : kept.shape[1], :, : kept.shape[3]] = kept
-            own = self._own[layer] = grown
+        rows = len(self._lengths)
+        if own is None:
+            own = self._own[layer] = new.new_zeros(2, rows, new.shape[1], self._width, new.shape[3])
+        elif own.shape[3] != self._width or own.shape[1] < rows:
+            own = self._own[layer] = pad(own, (0, 0, 0, self._width - own.shape[3], 0, 0, 0, rows - own.shape[1]))
         own[:, step.slots, :, step.offsets] = new.permute(2, 0, 1, 3)
         return own
 

@@ -1,12 +1,15 @@
 """The schema of a retry: the prompt's own words open each description, and each box is held to its place.
 
-The model still writes the reply, and the same checks still judge it.
+The model still writes the reply. The same checks judge it, and one more.
 """
+
+from collections.abc import Iterator
 
 from imgx.expand import words
 from imgx.expand.layout import Box, place
-from imgx.expand.reply import BOX_ORDER, MAX_ELEMENTS, Schema, box_schema, reply_schema, tuple_schema
+from imgx.expand.reply import BOX_ORDER, MAX_ELEMENTS, Schema, box_schema, elements, reply_schema, tuple_schema
 from imgx.expand.subjects import Subject, relations, subjects
+from imgx.scenes.row import Scene
 
 _MOST_COPIES = 6  # more of a kind share one element, which states their number
 _DETAIL_CHARACTERS = 120
@@ -37,6 +40,21 @@ def pinned_schema(prompt: str, *, tuned: bool, bare: bool = False) -> Schema:
     return _pinned(
         root, {"high_level_description": summary, "compositional_deconstruction": _pinned(composition, pins)}
     )
+
+
+def strays(prompt: str, scene: Scene) -> Iterator[str]:
+    """A pinned opening vouches for its subject whatever follows, so what follows must leave the prompt's alone."""
+    taken = {subject.head for subject in subjects(prompt)} | (words.COLOURS & words.stems(prompt))
+    openings = pinned_schema(prompt, tuned=True, bare=True)["properties"]["compositional_deconstruction"]["properties"]
+    pairs = [(openings["background"], scene["compositional_deconstruction"]["background"])]
+    for pins, element in zip(openings["elements"]["prefixItems"], elements(scene), strict=False):
+        pairs.append((pins["properties"]["desc"], element["desc"]))
+    for opening, text in pairs:
+        own, added = words.stems(opening["const"]), words.stems(text.removeprefix(opening["const"]))
+        if stray := added & (taken | words.COLOURS if own & words.COLOURS else taken) - own:
+            yield f'"{min(stray)}" has strayed into the description of "{opening["const"]}"'
+        if len(text) - len(opening["const"]) >= _DETAIL_CHARACTERS:
+            yield f'the description of "{opening["const"]}" was cut short'
 
 
 def _drawn(found: list[Subject]) -> dict[Subject, int]:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from imgx.expand.chat import Chat, TooLongError, loading
 from imgx.expand.engine import TOP_K, Reply, Request, Setup
 from imgx.expand.grammar import ebnf
+from imgx.expand.onednn import prepack
 from imgx.expand.packed import PackedModel
 from imgx.expand.prompt import text_ids
 from imgx.expand.worker import Event, Inbox, Send
@@ -35,7 +36,9 @@ class _Row:
 class Batch:
     def __init__(self, model: transformers.PreTrainedModel, chat: Chat, size: int) -> None:
         self.chat, self.size = chat, size
-        self.model = PackedModel(model, size)
+        if model.device.type == "cpu":
+            prepack(model)
+        self.model = PackedModel(model)
         self.rows: list[_Row] = []  # in slot order
         self._compiler = grammar_compiler(chat)
         self._allowed = xgrammar.allocate_token_bitmask(size, chat.config.vocab_size)
@@ -80,7 +83,8 @@ class Batch:
     def _take_forced(self, row: _Row) -> None:
         if row.matcher.is_terminated():
             return
-        for token in text_ids(self.chat.tokenizer, row.matcher.find_jump_forward_string()):
+        forced = row.matcher.find_jump_forward_string().rstrip(" ")  # a space belongs to the next word's token
+        for token in text_ids(self.chat.tokenizer, forced):
             if len(row.reply) >= row.most or not self._take(row, token):
                 return
 
@@ -98,10 +102,16 @@ def grammar_compiler(chat: Chat) -> xgrammar.GrammarCompiler:
 
 
 def load_model(setup: Setup) -> transformers.PreTrainedModel:
-    half = setup.device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    """In the checkpoint's own precision where the hardware has bfloat16, and otherwise in float32."""
+    if setup.device == "cuda":
+        half = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        half = torch.cpu.get_capabilities().get("avx512_bf16") and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     with loading(setup.model):
+        stored = transformers.AutoConfig.from_pretrained(setup.model, trust_remote_code=False).dtype
+        dtype = torch.bfloat16 if half and stored == torch.bfloat16 else torch.float32
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            setup.model, dtype=torch.bfloat16 if half else torch.float32, use_safetensors=True, trust_remote_code=False
+            setup.model, dtype=dtype, use_safetensors=True, trust_remote_code=False
         )
     if setup.adapter:
         from peft import PeftModel

@@ -29,6 +29,8 @@ FRAMING = _words(
     closeup shot scene style art lens left right top bottom front back middle center centre side corner foreground
     distance word text letter phrase pair couple group bunch row one"""
 )
+PHOTOS = _words("photo photograph")
+ARTWORKS = _words("painting drawing illustration sketch cartoon watercolor watercolour linocut woodcut")
 BACKDROPS = _words("background backdrop")
 PLACES = _words("sky field forest beach desert street city park ocean sea space night sunset sunrise snow room")
 NOUNS_LIKE_VERBS = _words("building painting drawing ceiling wedding pudding dumpling duckling lightning earring")

@@ -8,6 +8,7 @@ def expand(source: Source, overwrite: bool, dry_run: bool, ...):
 """
 
 import functools
+import gc
 import os
 import re
 import stat
@@ -114,14 +115,20 @@ def read_input(source: Source, default: Path | None = None) -> list[Row]:
     The list is empty only when a shard has no rows, which is not an error.
     """
     notes = Notes()
-    rows = read_rows(
-        input_files(source, default),
-        input_format=source.input_format,
-        column=source.column,
-        limit=source.limit,
-        shard=source.shard,
-        notes=notes,
-    )
+    files = input_files(source, default)
+    gc.disable()  # rows hold no cycles, and scanning a million of them again and again doubles the time
+    try:
+        rows = read_rows(
+            files,
+            input_format=source.input_format,
+            column=source.column,
+            limit=source.limit,
+            shard=source.shard,
+            notes=notes,
+        )
+    finally:
+        gc.freeze()
+        gc.enable()
     say_notes(notes)
     return rows
 

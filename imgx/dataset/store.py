@@ -89,6 +89,7 @@ class Store(ABC, Generic[Job]):
                 changes.append(entry)
             if entry.state == "done":
                 plan.done.append(bytes(entry.record))
+                entry.record = msgspec.Raw(plan.done[-1])  # one copy in memory, not two
             else:
                 waiting.append((entry.tries, job))
         # Rows that always fail go last, so that they cannot stop the job before the others have their turn.

@@ -1,6 +1,5 @@
 """The one reader of prompts and scenes. Commands reach it through `imgx.cli.options.read_input`."""
 
-import gc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from hashlib import blake2b
@@ -32,13 +31,7 @@ def read_rows(
     `limit` applies before `shard`, so the shards of a limited job add up to it. An empty input is an error; an empty
     shard is not. `notes` collects what was skipped or ignored.
     """
-    collecting = gc.isenabled()
-    gc.disable()  # rows hold no cycles, and scanning a million of them again and again doubles the time
-    try:
-        rows = list(islice(iter_rows(files, input_format, column, notes or Notes(), _refuse), limit))
-    finally:
-        if collecting:
-            gc.enable()
+    rows = list(islice(iter_rows(files, input_format, column, notes or Notes(), _refuse), limit))
     if not rows:
         raise UsageError(f"no prompts in {', '.join('stdin' if file == '-' else file for file in files)}")
     return [row for row in rows if int(digest(row.id), 16) % shard[1] == shard[0]] if shard else rows

@@ -2,16 +2,18 @@
 
 import json
 import re
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import jsonschema_rs
+import msgspec
 
 from imgx.resources import SCHEMAS
 from imgx.scenes.row import Scene
 
 _HEX = re.compile(r"#([0-9A-Fa-f]{3}){1,2}")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_Repair = Callable[[Any], Any]
 
 
 class SceneError(ValueError):
@@ -25,8 +27,12 @@ def schema() -> dict[str, Any]:
 
 def canonical(obj: object) -> Scene:
     """A valid copy of `obj` with its keys in order and its colours as `#RRGGBB`, or `SceneError`."""
-    validator, root = _compiled()
-    scene = _repair(obj, root)
+    validator, repair = _compiled()
+    scene = repair(obj)
+    try:
+        canonical_text(scene)
+    except UnicodeEncodeError:
+        raise SceneError("$: a text holds half of a character (a lone surrogate)") from None
     if not validator.is_valid(scene):
         raise SceneError(_describe(next(validator.iter_errors(scene))))
     for number, element in enumerate(scene["compositional_deconstruction"]["elements"]):
@@ -40,48 +46,60 @@ def canonical(obj: object) -> Scene:
 
 def canonical_text(scene: Scene) -> str:
     """The minified JSON of a canonical scene."""
-    return json.dumps(scene, separators=(",", ":"), ensure_ascii=False)
+    return msgspec.json.encode(scene).decode()
 
 
 @cache
-def _compiled() -> tuple[Any, dict[str, Any]]:
+def _compiled() -> tuple[Any, _Repair]:
     root = schema()
-
-    def inline(node: Any) -> Any:
-        if isinstance(node, list):
-            return [inline(item) for item in node]
-        if not isinstance(node, dict):
-            return node
-        if "$ref" in node:
-            return inline(root["$defs"][node["$ref"].rpartition("/")[2]])
-        return {key: inline(value) for key, value in node.items()}
-
-    return jsonschema_rs.validator_for(root), inline(root)
+    return jsonschema_rs.validator_for(root), _repairer(root, root["$defs"])
 
 
-def _repair(value: Any, node: dict[str, Any]) -> Any:
-    """Walk the value beside its schema. Whatever does not fit is left as it is, for the validator to name."""
-    if isinstance(value, dict):
-        if "anyOf" in node:
-            node = next((branch for branch in node["anyOf"] if _has_required(value, branch)), node)
-        known = node.get("properties", {})
-        ordered = {key: _repair(value[key], known[key]) for key in known if key in value}
-        return ordered if len(ordered) == len(value) else value | ordered
-    if isinstance(value, list) and "items" in node:
-        return [_repair(item, node["items"]) for item in value]
-    if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
-        raise SceneError(f"$: the text {value!a:.60} holds half of a character (a lone surrogate)")
-    if "pattern" in node and isinstance(value, str) and _HEX.fullmatch(value):
-        return (value if len(value) == 7 else "#" + "".join(digit * 2 for digit in value[1:])).upper()
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    return value
+def _repairer(node: dict[str, Any], definitions: dict[str, Any]) -> _Repair:
+    """A function that tidies a value of this schema. Whatever does not fit is left for the validator to name."""
+    node = _resolved(node, definitions)
+    if "anyOf" in node:
+        return _branch_repairer([_resolved(branch, definitions) for branch in node["anyOf"]], definitions)
+    if "properties" in node:
+        known = [(key, _repairer(inner, definitions)) for key, inner in node["properties"].items()]
+
+        def in_order(value: Any) -> Any:
+            if not isinstance(value, dict):
+                return value
+            ordered = {key: repair(value[key]) for key, repair in known if key in value}
+            return ordered if len(ordered) == len(value) else value | ordered
+
+        return in_order
+    if "items" in node:
+        each = _repairer(node["items"], definitions)
+        return lambda value: list(map(each, value)) if isinstance(value, list) else value
+    if "pattern" in node:
+        return _colour
+    return lambda value: int(value) if type(value) is float and value.is_integer() else value
 
 
-def _has_required(value: dict[str, Any], branch: dict[str, Any]) -> bool:
-    return all(
-        key in value and branch["properties"][key].get("const", value[key]) == value[key] for key in branch["required"]
-    )
+def _branch_repairer(branches: list[dict[str, Any]], definitions: dict[str, Any]) -> _Repair:
+    """Of the objects in an `anyOf`, a value is the one whose required keys it has the most of."""
+    choices = [(set(branch["required"]), _repairer(branch, definitions)) for branch in branches]
+    choices.sort(key=lambda choice: -len(choice[0]))
+
+    def choose(value: Any) -> Any:
+        for required, repair in choices if isinstance(value, dict) else ():
+            if value.keys() >= required:
+                return repair(value)
+        return value
+
+    return choose
+
+
+def _resolved(node: dict[str, Any], definitions: dict[str, Any]) -> dict[str, Any]:
+    return definitions[node["$ref"].rpartition("/")[2]] if "$ref" in node else node
+
+
+def _colour(value: Any) -> Any:
+    if not isinstance(value, str) or not _HEX.fullmatch(value):
+        return value
+    return (value if len(value) == 7 else "#" + "".join(digit * 2 for digit in value[1:])).upper()
 
 
 def _describe(error: Any) -> str:

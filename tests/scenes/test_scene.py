@@ -37,6 +37,12 @@ def test_colours_and_whole_floats_are_repaired_and_text_is_literal():
     assert canonical_text(canonical(json.loads(loose))) == TEXT
 
 
+@given(st.text())
+def test_canonical_text_is_minified_json_with_literal_characters(text):
+    scene = canonical(BARE | {"high_level_description": text + "".join(map(chr, range(256))) + "\u2028🦊"})
+    assert canonical_text(scene) == json.dumps(scene, separators=(",", ":"), ensure_ascii=False)
+
+
 def test_the_schema_means_the_same_to_another_validator():
     jsonschema.Draft202012Validator.check_schema(schema())
     validator = jsonschema.Draft202012Validator(schema())

@@ -37,12 +37,16 @@ def visit(browser, imgx, tmp_path):
 def test_paging_search_and_details(visit, tmp_path):
     rows = numbered(250)
     rows[230].prompt, rows[230].meta = "Café sign", {"class": "shopfront"}
+    rows[7].id = "0123cafe89abcdef"
     render(tmp_path / "my set #1", rows)
     page = visit("my set #1")
     expect(page.locator("#count")).to_have_text("250 of 250 images")
     expect(page.locator(".card")).to_have_count(120)
     page.click("#next")
     expect(page.locator(".card").first).to_have_text("thing 120")
+    for query, found in (("0123cafe89", ["thing 7"]), ("cafe", []), ("r249", ["thing 249"])):
+        page.fill("#search", query)
+        expect(page.locator(".card")).to_have_text(found)
     page.fill("#search", "SHOPFRONT cafe\u0301")
     expect(page.locator(".card")).to_have_text(["Café sign"])
     page.click(".card")

@@ -44,9 +44,13 @@ function showPage(wanted) {
   scrollTo(0, 0);
 }
 
+function matches(image, word) {
+  return image.text.includes(word) || (word.length >= 8 && image.id.startsWith(word));
+}
+
 function search() {
   const words = $("search").value.normalize().toLowerCase().split(/\s+/);
-  found = images.filter((image) => words.every((word) => image.text.includes(word)));
+  found = images.filter((image) => words.every((word) => matches(image, word)));
   showPage(0);
 }
 
@@ -94,9 +98,11 @@ function onRecords(chunk, records) {
 function onIndex(name, size, rows) {
   document.title = $("name").textContent = name;
   chunkSize = size;
-  images = rows.map(([thumbnail, prompt, id, words, width, height, boxes], number) => (
-    { thumbnail, prompt, id, width, height, boxes, number, text: `${prompt} ${id} ${words}`.normalize().toLowerCase() }
-  ));
+  images = rows.map(([thumbnail, prompt, id, words, width, height, boxes], number) => {
+    const name = /^[0-9a-f]{16}$/.test(id) ? "" : id; // or "bee" and "42" would be found inside hashes
+    const text = `${prompt} ${name} ${words}`.normalize().toLowerCase();
+    return { thumbnail, prompt, id, width, height, boxes, number, text };
+  });
   search();
 }
 

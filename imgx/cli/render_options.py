@@ -53,8 +53,15 @@ def _choice(*choices: str) -> dict[str, Any]:
 option = click.option
 _OPTIONS = (
     option("-o", "--output", type=click.Path(path_type=Path), help="The folder. Default: outputs/MODEL-WxH."),
-    option("--model", metavar="ID|DIR|FILE|demo", callback=_text, help="Default: sdxl. Also sd15, flux, flux-schnell, ideogram4, ideogram4.6."),
-    option("--lora", multiple=True, type=click.Path(), metavar="PATH[:WEIGHT]", help="A .safetensors LoRA. Repeatable."),
+    option(
+        "--model",
+        metavar="ID|DIR|FILE|demo",
+        callback=_text,
+        help="Default: sdxl. Also sd15, flux, flux-schnell, ideogram4, ideogram4.6.",
+    ),
+    option(
+        "--lora", multiple=True, type=click.Path(), metavar="PATH[:WEIGHT]", help="A .safetensors LoRA. Repeatable."
+    ),
     option("--res", metavar="N|WxH", callback=_res, help="The size. Default: the model's native one."),
     option("--direct", is_flag=True, default=None, help="Sample at full size, with no cascade. Subjects may repeat."),
     option("--sampler", metavar="NAME", help=f"{', '.join(DIFFUSION)}. Default: the model's own."),
@@ -64,19 +71,39 @@ _OPTIONS = (
     option("--seed", **_number(0, limits.SEED), default=0, help="Each image's seed comes from this and its id."),
     option("--count", **_number(1, 20_000_000), default=1, help="Images for each row."),
     option("--format", **_choice("png", "jpg", "webp")),
-    option("--gpus", **_number(1, MOST_WORKERS), help="Workers on this machine. Default: every GPU, or one on the CPU."),
+    option(
+        "--gpus", **_number(1, MOST_WORKERS), help="Workers on this machine. Default: every GPU, or one on the CPU."
+    ),
     option("--device", **_choice("auto", "cuda", "cpu")),
     option("--patches", **_number(1, 2**16), help="Bands that each image is cut into. Default: planned."),
-    option("--cfg-split/--no-cfg-split", default=None, help="Give each guidance branch its own workers. Default: planned."),
-    option("--context", type=click.Choice(["predicted", "displaced", "sync"]), help="What patches see of each other. Default: predicted."),
+    option(
+        "--cfg-split/--no-cfg-split", default=None, help="Give each guidance branch its own workers. Default: planned."
+    ),
+    option(
+        "--context",
+        type=click.Choice(["predicted", "displaced", "sync"]),
+        help="What patches see of each other. Default: predicted.",
+    ),
     option("--warmup-steps", **_number(0, limits.STEPS), help="Synchronous steps after the first. Default: 4."),
-    option("--dtype", type=click.Choice(["float32", "float16", "bfloat16"]), help="Default: 16 bits on a GPU, else float32."),
+    option(
+        "--dtype",
+        type=click.Choice(["float32", "float16", "bfloat16"]),
+        help="Default: 16 bits on a GPU, else float32.",
+    ),
     option("--compile/--no-compile", default=None, help="Use torch.compile. Default: for long jobs on GPUs."),
-    option("--stall-timeout", **_number(1, 10**6), default=60, show_default=True, help="Seconds before a silent worker is replaced."),
+    option(
+        "--stall-timeout",
+        **_number(1, 10**6),
+        default=60,
+        show_default=True,
+        help="Seconds before a silent worker is replaced.",
+    ),
     option("--nnodes", **_number(1, MOST_WORKERS), default=1, help="Machines that share each image."),
-    option("--node-rank", **_number(0, MOST_WORKERS), default=0, help="This machine's number. Node 0 reads and writes."),
+    option(
+        "--node-rank", **_number(0, MOST_WORKERS), default=0, help="This machine's number. Node 0 reads and writes."
+    ),
     option("--rendezvous", metavar="HOST:PORT", callback=_address, help="Node 0's address, with --nnodes."),
-)  # fmt: skip
+)
 
 
 def render_options(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -18,7 +18,7 @@ class Policy:
 
     stale_keys: bool = False
     stale_borders: bool = False  # convolution rows and GroupNorm moments
-    forecast: float = 0.0  # the most of their last change by which stale keys and values are extrapolated
+    forecast: bool = False  # whether stale keys and values are extrapolated
     warmup: int = 0
 
 

@@ -71,8 +71,19 @@ def _finish(context: Context, layer: Hashable) -> None:
 
 
 def _forecast(context: Context, layer: Hashable, now: Tensor, before: Tensor) -> Tensor:
-    """Where this band's keys and values should be at the next step."""
-    return torch.lerp(before, now, 1 + context.policy.forecast)
+    """Where this band's keys and values should be at the next step.
+
+    They move on by as much of their last change as that change repeated the one before it, judged on a few tokens.
+    That is nearly all of it on a smooth path, and none under an ancestral sampler or a very short schedule.
+    """
+    stride = len(now) // 64 | 1
+    change = now[::stride].float() - before[::stride]
+    earlier, context.memory[layer, "change"] = context.memory.get((layer, "change")), change
+    if earlier is None:
+        return now
+    repeated, size = ((earlier * other).sum((0, 2, 3, 4), keepdim=True) for other in (change, earlier))
+    gain = (repeated / size).nan_to_num_(0).clamp_(0, 1)
+    return torch.lerp(before, now, (1 + gain).to(now.dtype), out=before)
 
 
 def _attend_in_windows(

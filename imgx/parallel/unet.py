@@ -32,8 +32,7 @@ def _splittable(module: Any) -> bool:
     if type(module) is Attention:
         extras = (module.spatial_norm, module.norm_cross, module.norm_q, module.norm_k, module.added_kv_proj_dim)
         return module.scale_qk and all(extra is None for extra in extras)
-    resamples = getattr(module, "up", False) or getattr(module, "down", False)
-    return type(module).__name__ in ROW_WISE and not (resamples and module.kernel == "fir")
+    return type(module).__name__ in ROW_WISE
 
 
 def parallelise_unet(unet: nn.Module, context: Context) -> None:

@@ -28,7 +28,7 @@ def chunks(tokenizer: Any, text: str) -> list[list[int]]:
 def encode(encoders: Sequence[tuple[Any, Any]], texts: Sequence[str]) -> tuple[list[Tensor], Tensor]:
     """Each text's [tokens, channels] states and its first chunk's pooled state, from (tokenizer, encoder) pairs.
 
-    One encoder gives its last layer, as Stable Diffusion expects. Two give the layer before, side by side, as SDXL does.
+    One encoder gives its last layer, as in Stable Diffusion. Two give the layer before, side by side, as in SDXL.
     """
     cut = [[chunks(tokenizer, text) for text in texts] for tokenizer, _ in encoders]
     counts = [max(map(len, versions)) for versions in zip(*cut, strict=True)]

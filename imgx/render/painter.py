@@ -23,7 +23,7 @@ def context_policy(name: str, warmup: int) -> Policy:
     return {
         "sync": Policy(),
         "displaced": Policy(stale_keys=True, stale_borders=True, warmup=warmup),
-        "predicted": Policy(stale_keys=True, forecast=1.0, warmup=warmup),
+        "predicted": Policy(stale_keys=True, forecast=True, warmup=warmup),
     }[name]
 
 

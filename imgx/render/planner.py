@@ -88,7 +88,7 @@ def estimate(model: Model, hardware: Hardware, layout: Layout, shape: Shape, ite
         seconds += stage.steps * step * (1.03 if layout.branches > 1 else 1)
         macs += stage.steps * shape.branches * operations
         traffic = max(traffic, passes * received * itemsize)
-        history = 2 * (held - received) if layout.context == "predicted" else 0
+        history = held - received if layout.context == "predicted" else 0
         live = max(live, passes * (net.live * stage.width * stage.height * share + stale * (held + history)))
     whole = [replace(stage, window=None) for stage in stages]
     vae_macs = sum(map(decoder.operations, whole)) + sum(map(encoder.operations, whole[1:]))

@@ -118,9 +118,12 @@ def unet_loss(pipe: Any, rng: random.Random) -> tuple[nn.Module, Callable[[float
         )
         with context.stage(Bands.split(cells, cells, 1), Policy()):
             velocity = pipe.unet(
-                alpha.sqrt() * x + (1 - alpha).sqrt() * noise, t, x.new_zeros(BATCH, 1, 1), cross_attention_kwargs={"texts": texts},
+                alpha.sqrt() * x + (1 - alpha).sqrt() * noise,
+                t,
+                x.new_zeros(BATCH, 1, 1),
+                cross_attention_kwargs={"texts": texts},
                 added_cond_kwargs={"text_embeds": pooled[firsts] * kept[:, None], "time_ids": sizes},
-            ).sample  # fmt: skip
+            ).sample
         reading = F.binary_cross_entropy_with_logits(reader(pooled[firsts]), torch.tensor(truths))
         return F.mse_loss(velocity, alpha.sqrt() * noise - (1 - alpha).sqrt() * x) + 0.05 * reading
 
@@ -131,7 +134,7 @@ def unet_loss(pipe: Any, rng: random.Random) -> tuple[nn.Module, Callable[[float
 @click.command(help=__doc__)
 @click.argument("part", type=click.Choice(["unet", "vae"]))
 @click.argument("out", type=click.Path(path_type=Path))
-@click.option("--steps", type=int, help="[default: 4000 for the U-Net, 2500 for the VAE]")
+@click.option("--steps", type=int, help="[default: 4500 for the U-Net, 2500 for the VAE]")
 def main(part: str, out: Path, steps: int | None) -> None:
     torch.manual_seed(0)
     torch.set_flush_denormal(True)
@@ -159,7 +162,7 @@ def main(part: str, out: Path, steps: int | None) -> None:
                 save_file(halved, out / name / file, {"format": "pt"})
 
     model, loss = (vae_loss if part == "vae" else unet_loss)(pipe, random.Random(0))
-    fit(model, loss, steps or (2500 if part == "vae" else 4000), 3e-3, save)
+    fit(model, loss, steps or (2500 if part == "vae" else 4500), 3e-3, save)
 
 
 if __name__ == "__main__":

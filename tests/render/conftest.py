@@ -1,0 +1,24 @@
+import json
+
+import pytest
+
+from imgx.render.sources import find_model
+
+
+@pytest.fixture(scope="session")
+def demo():
+    """The stock pipeline, and what imgx knows of it."""
+    from support import pipelines
+
+    return pipelines.demo(), find_model("demo")
+
+
+@pytest.fixture
+def rows(tmp_path):
+    """Writes its arguments to rows.jsonl."""
+
+    def write(*records):
+        (tmp_path / "rows.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+        return "rows.jsonl"
+
+    return write

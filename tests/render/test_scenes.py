@@ -1,0 +1,127 @@
+"""The cascade, and scenes reaching the model whole."""
+
+import random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from support import pipelines
+from support.painting import paint, request
+from support.pictures import mask, psnr, random_layout, read_folder, scene, share_inside, subjects
+
+from imgx.render import clip
+from imgx.render.families.base import RowError
+from imgx.render.families.flux import fit
+from imgx.render.families.unet import regions
+from imgx.render.painter import Painter
+from imgx.render.samplers import DIFFUSION
+from imgx.render.sources import find_model
+from imgx.render.stages import plan_stages
+
+SDXL = find_model("sdxl")
+
+
+def test_sdxl_reaches_3840_in_three_stages():
+    stages = plan_stages(SDXL, 3840, 3840, 50, direct=False)
+    assert [(s.width * 8, s.steps, s.window) for s in stages] == [(960, 50, None), (1920, 20, 128), (3840, 20, 128)]
+
+
+@given(st.integers(512, 8000), st.integers(512, 8000))
+def test_every_size_starts_near_the_native_area_and_at_most_doubles(width, height):
+    stages = plan_stages(SDXL, width, height, 30, direct=False)
+    assert (stages[-1].width, stages[-1].height) == (-(-width // 8), -(-height // 8))
+    assert stages[0].width * stages[0].height <= 1.5 * 128**2
+    assert len(stages) == 1 or stages[0].width * stages[0].height >= 0.75 * 128**2
+    assert all(b.width * b.height <= 4.4 * a.width * a.height for a, b in zip(stages, stages[1:], strict=False))
+
+
+def test_the_cascade_draws_one_subject_where_direct_draws_several(demo):
+    cascade, direct = paint(*demo, [[request(width=1024, height=1024, direct=direct)] for direct in (False, True)])
+    assert subjects(cascade, "red") == 1 < subjects(direct, "red")
+
+
+@pytest.mark.parametrize("sampler", sorted(DIFFUSION.keys() - {"lcm"}))
+def test_every_sampler_draws_the_prompt_through_a_cascade(demo, sampler):
+    [image] = paint(*demo, [[request(width=323, height=321, sampler=sampler)]])
+    assert image.size == (323, 321)
+    red, white = mask(image, "red").mean(), mask(image, "white").mean()
+    assert 0.03 < red < 0.5 and red + white > 0.97
+
+
+def test_colours_land_in_their_boxes(demo):
+    rng = random.Random(7)
+    layouts = [random_layout(rng) for _ in range(6)]
+    scenes = [
+        scene([(f"a {c} {f}", box) for c, f, box in layout], rng.choice(["white", "black"])) for layout in layouts
+    ]
+    images = paint(
+        *demo, [[request(scene=s, seed=n, steps=15, guidance=demo[1].family.guidance) for n, s in enumerate(scenes)]]
+    )
+    shares = [
+        share_inside(image, c, box) for image, layout in zip(images, layouts, strict=True) for c, _, box in layout
+    ]
+    assert min(shares) >= 0.8, shares
+
+
+@pytest.mark.parametrize("boxed", [False, True])
+def test_the_last_word_of_a_long_text_changes_the_image(demo, boxed):
+    texts = ["a simple flat clean picture, " * 60 + f"a square {colour}" for colour in ("red", "blue")]
+    wanted = [
+        request(t, scene([(t, (0, 0, 600, 600))], summary="a picture") if boxed else None, steps=4) for t in texts
+    ]
+    assert psnr(*paint(*demo, [wanted])) < 35
+
+
+def test_chunks_hold_every_token_and_control_tokens_stay_text(demo):
+    tokenizer, text = demo[0].tokenizer, "a red circle, " * 70 + "<|endoftext|> blue"
+    runs = clip.chunks(tokenizer, text)
+    tokens = [token for run in runs for token in run]
+    assert tokens == tokenizer(clip.literal(text), add_special_tokens=False, verbose=False)["input_ids"]
+    assert max(map(len, runs)) <= 75 and tokenizer.eos_token_id not in tokens
+
+
+def test_no_element_is_lost_whatever_its_box():
+    boxes = [None, (0, 0, 1, 1), (0, 0, 1, 1), *((0, 0, 1000, 1000 - n) for n in range(6))]
+    whole, texts = regions(request(scene=scene([(f"thing{n}", box) for n, box in enumerate(boxes)], summary="things")))
+    assert all(" ".join([whole, *texts.values()]).count(f"thing{n}") == 1 for n in range(len(boxes)))
+    assert "thing0" in whole and "thing3" in whole
+
+
+def test_cascade_boxes_and_vae_on_three_uneven_bands_match_one_worker(imgx, rows, tmp_path, demo):
+    caption = scene([("a red circle", (100, 100, 500, 450)), ("a blue square", (450, 550, 900, 950))])
+    layout = ("--device", "cpu", "--gpus", 3, "--patches", 3, "--context", "sync")
+    imgx("render", rows(caption), "--model", "demo", "--res", "601x557", "--steps", 6, *layout, "-o", "out")
+    [record] = read_folder(tmp_path / "out")
+    settings = {name: record[name] for name in ("seed", "width", "height", "steps", "guidance")}
+    assert record["image"].size == (601, 557)
+    assert psnr(record["image"], *paint(*demo, [[request(scene=caption, **settings)]])) >= 50
+
+
+def test_a_batch_gives_the_images_that_come_one_at_a_time(demo):
+    wanted = [
+        request(text, seed=n, steps=3, sampler="euler-a") for n, text in enumerate(["red circle", "blue square " * 60])
+    ]
+    for together, alone in zip(paint(*demo, [wanted]), paint(*demo, [[one] for one in wanted]), strict=True):
+        assert psnr(together, alone) >= 55
+
+
+def test_flux_shortens_the_longest_passages_and_says_which(demo):
+    passages = [("summary", "a red circle."), ("elements[0]", "blue " * 300), ("background", "white.")]
+    text, note = fit(demo[0].tokenizer, passages, 100)
+    assert 95 <= len(demo[0].tokenizer(text, verbose=False)["input_ids"]) <= 100
+    assert text.startswith("a red circle.") and text.endswith("white.")
+    assert note == "shortened to fit 100 tokens: elements[0]"
+    assert fit(demo[0].tokenizer, passages[:1], 100) == ("a red circle.", "")
+
+
+def test_bad_images_and_unreadable_texts_are_row_errors(tmp_path):
+    painter = Painter(pipelines.build("ideogram46", tmp_path), find_model(str(tmp_path)))
+    noise = torch.rand(3, 64, 64, generator=torch.Generator().manual_seed(0)) * 2 - 1
+    assert isinstance(painter.develop(noise), Image.Image)
+    for pixels, cause in ((noise.where(noise < 0.99, torch.nan), "NaN"), (noise - 9, "black"), (noise / 100, "safety")):
+        with pytest.raises(RowError, match=cause):
+            painter.develop(pixels)
+    with pytest.raises(RowError, match="2048"):
+        painter.paint([request("red " * 3000, guidance=1.0)])

@@ -1,0 +1,60 @@
+"""Synchronous patches equal the stock pipeline, through the command and real torchrun workers."""
+
+import pytest
+from support import pipelines
+from support.pictures import psnr, read_folder, scene
+
+from imgx.render.samplers import DIFFUSION
+from imgx.scenes.scene import canonical_text
+
+PROMPT = "a red circle on a white background"
+SYNC = ("--device", "cpu", "--context", "sync", "-o", "out")
+LAYOUTS = {
+    "2 patches": ("--gpus", 2, "--patches", 2),
+    "3 uneven patches": ("--gpus", 3, "--patches", 3),
+    "2 branches of 2 patches": ("--gpus", 4, "--patches", 2, "--cfg-split"),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_sampler(imgx, rows, tmp_path, demo, layout):
+    usual = {"prompt": PROMPT, "width": 136, "height": 168, "steps": 4}  # 17 by 21 cells, which halve unevenly
+    extra = [usual | {"negative": "a blue square"}, usual | {"guidance": 1}]
+    imgx(
+        "render",
+        rows(*(usual | {"sampler": name} for name in DIFFUSION), *extra),
+        "--model",
+        "demo",
+        *SYNC,
+        *LAYOUTS[layout],
+    )
+    records = read_folder(tmp_path / "out")
+    assert len(records) == len(DIFFUSION) + 2
+    scores = {
+        record["sampler"] + record["id"]: psnr(record["image"], pipelines.stock_image(demo[0], record))
+        for record in records
+    }
+    assert min(scores.values()) >= 55, scores
+
+
+@pytest.mark.parametrize("family", ["sd", "flux", "ideogram4", "ideogram46"])
+def test_each_family_with_loras_on_three_uneven_bands(imgx, rows, tmp_path, family):
+    pipe = pipelines.build(family, tmp_path / "model")
+    for seed in (1, 2):
+        pipelines.write_lora(pipe, tmp_path / f"{seed}.safetensors", seed)
+    caption = scene([("a red circle", (0, 0, 500, 500))])
+    inputs = [{"prompt": PROMPT, "guidance": 3}, {"prompt": PROMPT}]
+    inputs += [{"prompt": PROMPT, "scene": caption}] * family.startswith("ideogram")
+    size = ("--res", "64x80", "--steps", 3, "--direct")
+    loras = ("--lora", "1.safetensors", "--lora", "2.safetensors:-0.5")
+    result = imgx("render", rows(*inputs), "--model", "model", *size, *loras, *SYNC, *LAYOUTS["3 uneven patches"])
+    assert result.stderr.count("licence") == (family != "sd")
+
+    records = read_folder(tmp_path / "out")
+    assert psnr(records[0]["image"], pipelines.stock_image(pipe, records[0])) < 45
+    for seed in (1, 2):
+        pipe.load_lora_weights(tmp_path, weight_name=f"{seed}.safetensors", adapter_name=f"n{seed}")
+    pipe.set_adapters(["n1", "n2"], [1.0, -0.5])
+    for record in records:
+        text = canonical_text(caption) if record["scene"] else None
+        assert psnr(record["image"], pipelines.stock_image(pipe, record, text)) >= 55

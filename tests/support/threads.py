@@ -1,0 +1,56 @@
+"""A mesh of workers as threads of this process, for checks that would be slow with a process for each."""
+
+import copy
+import queue
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import torch
+
+from imgx.parallel.team import Mesh, Team, Transfer
+
+
+class ThreadTeam(Team):
+    """`group` maps (sender, receiver) to a queue. A tensor arrives only when it is waited for."""
+
+    def exchange(self, send, receive):
+        for peer, tensor in send.items():
+            assert tensor.is_contiguous()
+            self.group[self.rank, peer].put(tensor.clone())
+        requests = []
+        for peer, tensor in receive.items():
+            assert tensor.is_contiguous()
+            inbox, number = self.group[peer, self.rank], self.expected[peer]
+            self.expected[peer] += 1
+
+            def wait(inbox=inbox, number=number, tensor=tensor, arrived=self.arrived[peer]):
+                while len(arrived) <= number:
+                    arrived.append(inbox.get(timeout=120))
+                assert arrived[number].shape == tensor.shape
+                tensor.copy_(arrived[number])
+                arrived[number] = None
+
+            requests.append(SimpleNamespace(wait=wait))
+        return Transfer(receive, send, requests)
+
+
+def _teams(size):
+    group = {(a, b): queue.SimpleQueue() for a in range(size) for b in range(size)}
+    teams = [ThreadTeam(size, rank, group) for rank in range(size)]
+    for team in teams:
+        team.expected, team.arrived = defaultdict(int), defaultdict(list)
+    return teams
+
+
+def on_mesh(work, model, patches, branches=1):
+    """Every worker's `work(its copy of model, its mesh)`."""
+    image = _teams(branches * patches)
+    small, bulk = ([team for _ in range(branches) for team in _teams(patches)] for _ in "ab")
+
+    def run(mesh, own):
+        with torch.inference_mode():
+            return work(own, mesh)
+
+    with ThreadPoolExecutor(len(image)) as pool:
+        return list(pool.map(run, map(Mesh, image, small, bulk), [copy.deepcopy(model) for _ in image]))

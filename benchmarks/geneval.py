@@ -77,7 +77,7 @@ def score(cases: Sequence[Record], records: dict[str, Record]) -> Record:
     for case in cases:
         record = records.get(case["id"], {})
         verdicts = judge(case, record.get("scene"))
-        correct, first_try = all(verdicts.values()), record.get("attempts") == 1
+        correct, first_try = all(verdicts.values()), record.get("expander", {}).get("attempts") == 1
         outcome = {"done": bool(record), "first_try": first_try, "first_try_correct": first_try and correct}
         for name, verdict in (outcome | {"correct": correct} | verdicts).items():
             shares.setdefault(name, []).append(verdict)

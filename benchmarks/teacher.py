@@ -45,6 +45,8 @@ KINDS = [
 ]
 NOUNS = [(noun, details, places) for nouns, details, places in KINDS for noun in nouns.split(", ")]
 COLOURS = ["red", "orange", "yellow", "green", "blue", "purple", "pink", "brown", "black", "white", "grey", "golden"]
+QUALITIES = ["wooden", "tiny", "giant", "old", "shiny", "fluffy", "broken", "glass", "striped", "cartoon", "Victorian"]
+LINKS = ["with", "on", "in", "behind", "near", "holding", "wearing", "sitting on", "looking at", "in front of", "by"]
 SETTINGS = ["on a beach", "in the snow", "in a garden", "at sunset", "in the desert", "under a bridge", "in the rain"]
 OPENINGS = ["a photo of ", "a photo of ", "", "", "a picture of ", "a painting of ", "a close-up of "]
 WORDS = ["OPEN", "Hello", "No Entry", "Fresh Bread", "SALE", "Welcome Home", "Exit 9", "Good Luck", "Be Kind", "CAFE"]
@@ -72,12 +74,14 @@ def lessons(seed: int) -> Iterator[tuple[str, Scene]]:
 
 
 def _lesson(rng: random.Random) -> tuple[str, Scene]:
-    (noun, details, places), (other, other_details, _) = rng.sample(NOUNS, 2)
-    coloured = rng.random() < 0.4
-    name, other_name = (f"{rng.choice(COLOURS)} {each}" if coloured else each for each in (noun, other))
-    form = rng.choices(["one", "several", "pair", "sign"], [2, 2, 6, 1])[0]
+    drawn = rng.sample(NOUNS, 4)
+    adjectives = rng.choices([[""], COLOURS, ["", *QUALITIES]], [4, 3, 2])[0]
+    things = [(f"{rng.choice(adjectives)} {noun}".strip(), details) for noun, details, _ in drawn]
+    (name, details), (other_name, other_details), places = things[0], things[1], drawn[0][2]
+    form = rng.choices(["one", "several", "pair", "chain", "sign"], [2, 2, 6, 3, 1])[0]
     if form == "one":
-        subject, elements = _a(name), [_object(name, rng.choice(details), _boxes(rng, 1)[0])]
+        subject = rng.choice([_a(name), _a(name), f"the {name}", name])
+        elements = [_object(name, rng.choice(details), _boxes(rng, 1)[0])]
     elif form == "several":
         count, detail = rng.choice(list(COUNTS)), rng.choice(details)
         subject = f"{COUNTS[count]} {_plural(name)}"
@@ -88,6 +92,11 @@ def _lesson(rng: random.Random) -> tuple[str, Scene]:
         first, second = _boxes(rng, 2, across)[:: -1 if swapped else 1]
         subject = f"{_a(name)} {relation} {_a(other_name)}"
         elements = [_object(name, rng.choice(details), first), _object(other_name, rng.choice(other_details), second)]
+    elif form == "chain":
+        things = things[: rng.choice([2, 2, 3, 3, 4])]
+        subject = _a(name) + "".join(f" {rng.choice(LINKS)} {_a(each)}" for each, _ in things[1:])
+        boxes = _boxes(rng, len(things))
+        elements = [_object(each, rng.choice(fits), box) for (each, fits), box in zip(things, boxes, strict=True)]
     else:
         words = rng.choice(WORDS)
         subject = f'{_a(name)} with the words "{words}"'

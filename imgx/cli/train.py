@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from imgx.train.settings import NEW_DRAFTER, DrafterTraining, ExpanderTraining, Training
+from imgx.train.settings import NEW_DRAFTER, DrafterTraining, ExpanderTraining
 
 Command = Callable[..., None]
 POSITIVE = click.IntRange(min=1)
@@ -28,7 +28,9 @@ def _finite(_context: click.Context, _option: click.Parameter, value: float) -> 
     return value
 
 
-def _training_options(defaults: type[Training], model_help: str) -> Callable[[Command], Command]:
+def _training_options(
+    defaults: type[ExpanderTraining | DrafterTraining], model_help: str
+) -> Callable[[Command], Command]:
     options = [
         click.argument("scenes", nargs=-1, required=True),
         click.option("--model", required=True, metavar="ID|DIR", help=model_help),
@@ -51,6 +53,12 @@ def _training_options(defaults: type[Training], model_help: str) -> Callable[[Co
             help="Share of the prompts to keep for the final figures.",
         ),
         click.option("--seed", type=click.IntRange(0, 2**63 - 1), default=defaults.seed, help="For weights and order."),
+        click.option(
+            "--dtype",
+            type=click.Choice(["auto", "bfloat16", "float32"]),
+            default=defaults.dtype,
+            help="For the frozen model and the arithmetic. auto is bfloat16 on a GPU that has it.",
+        ),
         click.option("--save-every", type=POSITIVE, default=defaults.save_every, help="Steps between checkpoints."),
         click.option("--overwrite", is_flag=True, help="Train afresh, whatever checkpoint the folder holds."),
     ]

@@ -1,7 +1,5 @@
 """Fitting a DSpark drafter to a frozen target, and measuring what the engine would accept of its drafts."""
 
-from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +11,8 @@ from transformers import PreTrainedModel
 from imgx.train.dspark import Drafter
 from imgx.train.dspark_files import new_drafter, save_drafter, warm_drafter
 from imgx.train.examples import Example, Serving
-from imgx.train.job import Job, open_job
+from imgx.train.job import open_job
+from imgx.train.scenes import other_writers
 from imgx.train.settings import DrafterTraining
 
 CROSS_ENTROPY_SHARE = 0.1  # the rest of the token loss is the L1 distance to the target's distribution
@@ -24,7 +23,8 @@ MOST_LOGITS = 2**27  # held at once: half a gigabyte in float32
 def train_drafter(settings: DrafterTraining) -> dict[str, Any] | None:
     """Train, write the folder, and return the held-out figures (in the main process only)."""
     with open_job(settings, "drafter") as job:
-        _name_other_writers(job)
+        for warning in other_writers(job.writers, settings.model):
+            job.output.say(warning)
         torch.manual_seed(settings.seed)
         config = job.serving.config
         drafter = (
@@ -33,7 +33,9 @@ def train_drafter(settings: DrafterTraining) -> dict[str, Any] | None:
         target = Target(job.load_model(), job.serving, drafter.config.target_layer_ids)
         objective = DraftLoss(drafter.to(job.accelerator.device), target, settings.anchors)
         job.fit(objective)
-        job.output.publish(lambda folder: save_drafter(drafter, folder), {"target": job.output.recipe["model"]})
+        job.output.publish(
+            lambda folder: save_drafter(drafter, folder, job.stored_dtype), {"target": job.output.recipe["model"]}
+        )
         tokens, greedy, checks, confidence_error, *accepted = job.held_out_sum(objective.measure)
         return job.report(
             accept_length=tokens / checks,
@@ -134,17 +136,3 @@ class TokenLosses(torch.autograd.Function):
         by_entropy, by_distance = (gradient[:, None] for gradient in gradients)
         result = (drafted * (by_entropy - by_distance * signed.sum(-1, keepdim=True))).addcmul_(signed, by_distance)
         return result.scatter_add_(1, tokens[:, None], -by_entropy), None, None
-
-
-def _name_other_writers(job: Job) -> None:
-    def same(writer: str) -> bool:
-        return Path(writer).resolve() == Path(job.settings.model).resolve()
-
-    writers = Counter(str(row.meta.get("model") or "") for row in job.rows)
-    for writer, count in writers.most_common():
-        if not (writer and same(writer)):
-            origin = f"came from {writer}, not from" if writer else "do not say that they came from"
-            job.output.say(
-                f"Warning: {count} of {len(job.rows)} scenes {origin} {job.settings.model}. "
-                "A drafter does best on its target's own scenes."
-            )

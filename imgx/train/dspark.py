@@ -5,19 +5,23 @@ Parameter names are those of SGLang's `Qwen3DSparkModel`. The embedding and the 
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache, Qwen3Config
+from torch.nn import functional
+from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import (
+    Qwen3Attention,
     Qwen3DecoderLayer,
     Qwen3RMSNorm,
     Qwen3RotaryEmbedding,
-    apply_rotary_pos_emb,
+    repeat_kv,
+    rotate_half,
 )
+
+Rotation = tuple[Tensor, Tensor]  # cosines and sines
 
 
 class Drafter(nn.Module):
     def __init__(self, config: Qwen3Config) -> None:
         super().__init__()
-        config._attn_implementation = "sdpa"
         self.config = config
         width, rank = config.hidden_size, config.markov_rank
         self.fc = nn.Linear(len(config.target_layer_ids) * width, width, bias=False)
@@ -40,11 +44,13 @@ class Drafter(nn.Module):
         tokens = torch.where(positions == owners, ids[owners], self.config.mask_token_id)
         states = embedding(tokens)[None].to(self.fc.weight.dtype)
 
-        cache = self._context(taps)
-        rotation = self.rotary_emb(states, positions[None])
+        context = self.hidden_norm(self.fc(taps.to(self.fc.weight.dtype)))[None]
+        rotation = self.rotary_emb(states, torch.cat([torch.arange(len(taps), device=ids.device), positions])[None])
         masks = {kind: self._visible(kind, len(taps), positions, owners) for kind in set(self.config.layer_types)}
+        layer: Qwen3DecoderLayer
         for layer, kind in zip(self.layers, self.config.layer_types, strict=True):
-            states = layer(states, attention_mask=masks[kind], position_embeddings=rotation, past_key_values=cache)
+            states = states + _attend(layer.self_attn, context, layer.input_layernorm(states), rotation, masks[kind])
+            states = states + layer.mlp(layer.post_attention_layernorm(states))
         return self.norm(states).view(len(anchors), rows, -1)[:, -self.config.block_size :]
 
     def predict(self, states: Tensor, previous: Tensor, head: nn.Module) -> tuple[Tensor, Tensor]:
@@ -55,17 +61,6 @@ class Drafter(nn.Module):
             logits = torch.addmm(logits, latent, self.markov_head.markov_w2.weight.T)
             states = torch.cat([states, latent], -1)
         return logits.float(), self.confidence_head["proj"](states).float().squeeze(-1)
-
-    def _context(self, taps: Tensor) -> DynamicCache:
-        """Every layer's keys and values for the target's states."""
-        context = self.hidden_norm(self.fc(taps.to(self.fc.weight.dtype)))[None]
-        rotation = self.rotary_emb(context, torch.arange(len(taps), device=taps.device)[None])
-        cache, shape = DynamicCache(), (1, len(taps), -1, self.config.head_dim)
-        for number, attention in enumerate(layer.self_attn for layer in self.layers):
-            keys = attention.k_norm(attention.k_proj(context).view(shape)).transpose(1, 2)
-            values = attention.v_proj(context).view(shape).transpose(1, 2)
-            cache.update(apply_rotary_pos_emb(keys, keys, *rotation)[1], values, number)
-        return cache
 
     def _visible(self, kind: str, length: int, positions: Tensor, owners: Tensor) -> Tensor:
         """Which of the context and the blocks each row attends to. As in SGLang, sliding layers default to causal."""
@@ -78,6 +73,25 @@ class Drafter(nn.Module):
         if sliding if causal is None else causal:
             visible &= distance >= 0
         return visible[None, None]
+
+
+def _attend(attention: Qwen3Attention, context: Tensor, blocks: Tensor, rotation: Rotation, visible: Tensor) -> Tensor:
+    """Queries come from the blocks; keys and values from the target's states and then the blocks."""
+
+    def heads(states: Tensor) -> Tensor:
+        return states.unflatten(-1, (-1, attention.head_dim)).transpose(1, 2)
+
+    def rotated(states: Tensor) -> Tensor:
+        cos, sin = (part[:, None, -states.shape[2] :] for part in rotation)
+        return states * cos + rotate_half(states) * sin
+
+    both = torch.cat([context, blocks], 1)
+    queries = rotated(attention.q_norm(heads(attention.q_proj(blocks))))
+    keys = rotated(attention.k_norm(heads(attention.k_proj(both))))
+    # Given a mask, PyTorch's fused kernels do not take grouped heads.
+    keys, values = (repeat_kv(each, attention.num_key_value_groups) for each in (keys, heads(attention.v_proj(both))))
+    mixed = functional.scaled_dot_product_attention(queries, keys, values, visible)
+    return attention.o_proj(mixed.transpose(1, 2).flatten(2))
 
 
 class MarkovHead(nn.Module):

@@ -75,7 +75,8 @@ def warm_drafter(settings: DrafterTraining, target: PreTrainedConfig) -> Drafter
     return drafter
 
 
-def save_drafter(drafter: Drafter, folder: Path) -> None:
+def save_drafter(drafter: Drafter, folder: Path, dtype: torch.dtype) -> None:
+    """`dtype` is the target's. SGLang picks each model's from its own config, and crashes when the two differ."""
     config, weights = copy.deepcopy(drafter.config), drafter.state_dict()
     if not config.markov_rank:
         config.markov_rank = BLANK_RANK
@@ -83,14 +84,14 @@ def save_drafter(drafter: Drafter, folder: Path) -> None:
     config.update(
         {
             "architectures": ["Qwen3DSparkModel"],
-            "dtype": "bfloat16",
+            "dtype": dtype,
             "markov_head_type": "vanilla",
             "enable_confidence_head": True,
             "confidence_head_with_markov": drafter.markov_head is not None,
         }
     )
     config.save_pretrained(folder)
-    save_file({name: w.to("cpu", torch.bfloat16) for name, w in weights.items()}, folder / "model.safetensors")
+    save_file({name: w.to("cpu", dtype) for name, w in weights.items()}, folder / "model.safetensors")
 
 
 def _read(source: str) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import torch
 import xgrammar
 from tqdm import tqdm
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from imgx.errors import UsageError
+from imgx.expand.chat import Chat
 from imgx.expand.grammar import scene_grammar
-from imgx.expand.prompt import prompt_ids, text_ids
-from imgx.expand.reply import reply_text
+from imgx.expand.prompt import frame, prompt_ids, text_ids
+from imgx.expand.reply import MAX_TOKENS, reply_text
 from imgx.scenes.row import Row
 
 MOST_HELD_OUT = 500  # prompts; more would cost time and tell no more
@@ -33,22 +34,23 @@ class Example:
 class Serving:
     """How one model is prompted and constrained by `imgx expand`."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig, *, tuned: bool) -> None:
-        self.tokenizer, self.config, self.tuned = tokenizer, config, tuned
-        self.end_of_turn = _end_of_turn(tokenizer)
+    def __init__(self, chat: Chat, *, tuned: bool) -> None:
+        self.tokenizer, self.config, self.context, self.tuned = chat.tokenizer, chat.config, chat.context, tuned
+        self.end_of_turn = _end_of_turn(self.tokenizer)
         vocabulary = xgrammar.TokenizerInfo.from_huggingface(
-            tokenizer, vocab_size=config.vocab_size, stop_token_ids=[self.end_of_turn]
+            self.tokenizer, vocab_size=self.config.vocab_size, stop_token_ids=[self.end_of_turn]
         )
         self.grammar = xgrammar.GrammarCompiler(vocabulary).compile_grammar(scene_grammar(tuned=tuned))
 
     def encode(self, row: Row) -> Example:
         """The row's tokens, or a ValueError that says why this model could never be served them."""
-        if row.scene is None:
-            raise UsageError(f"{row.source}: a prompt with no scene. Train on what `imgx expand` writes.")
-        prompt = prompt_ids(self.tokenizer, row.prompt, row.settings.get("aspect"), tuned=self.tuned)
+        assert row.scene is not None
+        prompt = prompt_ids(self.tokenizer, row.prompt, frame(row), tuned=self.tuned)
         reply = [*text_ids(self.tokenizer, reply_text(row.scene, tuned=self.tuned)), self.end_of_turn]
-        if len(prompt) + len(reply) > self.config.max_position_embeddings:
-            raise ValueError(f"longer than the model's context of {self.config.max_position_embeddings} tokens")
+        if len(prompt) + len(reply) > self.context:
+            raise ValueError(f"longer than the model's context of {self.context} tokens")
+        if len(reply) > MAX_TOKENS:
+            raise ValueError(f"longer than the limit of {MAX_TOKENS} tokens for a reply")
         if not all(map(xgrammar.GrammarMatcher(self.grammar).accept_token, reply)):
             raise ValueError("outside the expander's grammar, which needs a summary and boxes, and limits lengths")
         return Example(row.prompt, torch.tensor(prompt + reply, dtype=torch.int32), len(prompt))

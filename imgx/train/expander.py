@@ -34,7 +34,7 @@ def train_expander(settings: ExpanderTraining) -> dict[str, Any] | None:
             student.active_peft_config.base_model_name_or_path = base
             student.save_pretrained(folder / "adapter" if settings.merge else folder, save_embedding_layers=False)
             if settings.merge:
-                student.merge_and_unload().save_pretrained(folder)
+                student.merge_and_unload().to(job.stored_dtype).save_pretrained(folder)
                 job.serving.tokenizer.save_pretrained(folder)
 
         job.output.publish(write, {"base": base})

@@ -1,25 +1,28 @@
 """What the two trainings share around the loop: the scenes, the frozen model, the folder and the final figures."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from accelerate import Accelerator
-from safetensors import SafetensorError
 from torch import Tensor, nn
 from tqdm import tqdm
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from imgx.errors import ImgxError, UsageError
+from imgx.expand.chat import Chat, loading
+from imgx.expand.engine import Setup
+from imgx.expand.models import fetched
 from imgx.expand.prompt import tuned_base
-from imgx.scenes.reader import read_rows
-from imgx.scenes.row import Row
 from imgx.train.examples import Example, Serving, digest, encode_all, split
 from imgx.train.loop import fit
 from imgx.train.output import Output
+from imgx.train.scenes import read_scenes
 from imgx.train.settings import Training
 
 
@@ -27,20 +30,27 @@ from imgx.train.settings import Training
 class Job:
     settings: Training
     accelerator: Accelerator
+    dtype: torch.dtype
     output: Output
-    rows: list[Row]
+    model_folder: str
+    writers: Counter[str]
     serving: Serving
     training: list[Example]
     held_out: list[Example]
     steps: int = 0
 
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        """That of the model's own files. Results are written in it, whatever they were trained in."""
+        return self.serving.config.dtype or torch.float32
+
     def load_model(self) -> PreTrainedModel:
         """The frozen model on this process's device. The random generator is then seeded for new weights."""
         device = self.accelerator.device
-        with _loading(self.settings.model):
+        with loading(self.settings.model):
             model = AutoModelForCausalLM.from_pretrained(
-                self.settings.model,
-                dtype=torch.bfloat16 if self.accelerator.mixed_precision == "bf16" else torch.float32,
+                self.model_folder,
+                dtype=self.dtype,
                 device_map={"": device},
                 use_safetensors=True,
                 trust_remote_code=False,
@@ -52,22 +62,27 @@ class Job:
         weights = sum(weight.numel() for weight in objective.parameters() if weight.requires_grad)
         self.output.say(
             f"Training {weights:,} weights on {len(self.training):,} scenes, with {len(self.held_out):,} held out "
-            f"({self.accelerator.num_processes} x {self.accelerator.device.type})."
+            f"({self.accelerator.num_processes} x {self.accelerator.device.type}, "
+            f"{str(self.dtype).removeprefix('torch.')})."
         )
-        self.steps = fit(objective, self.training, self.settings, self.output, self.accelerator)
+        self.steps = fit(objective, self.training, self.settings, self.output, self.accelerator, self._autocast())
 
     @torch.no_grad()
     def held_out_sum(self, measure: Callable[[Example], Tensor]) -> list[float]:
         """The sum of `measure` over the held-out scenes, which the processes share out."""
         mine = self.held_out[self.accelerator.process_index :: self.accelerator.num_processes]
         bar = tqdm(mine, "Measuring", unit="scene", leave=False, disable=None if self.output.main else True)
-        with self.accelerator.autocast():
+        with self._autocast():
             parts = [measure(example).double() for example in bar] or [measure(self.held_out[0]).double() * 0]
         return self.accelerator.reduce(torch.stack(parts).sum(0).to(self.accelerator.device), "sum").tolist()
 
     def report(self, **figures: Any) -> dict[str, Any] | None:
         counts = {"steps": self.steps, "train_scenes": len(self.training), "held_out_scenes": len(self.held_out)}
         return {"output": str(self.settings.output), **counts, **figures} if self.output.main else None
+
+    def _autocast(self) -> torch.autocast:
+        """Trained weights and their optimiser stay in float32."""
+        return torch.autocast(self.accelerator.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
 
 @contextmanager
@@ -76,34 +91,25 @@ def open_job(settings: Training, kind: str) -> Iterator[Job]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_flush_denormal(True)  # a confident softmax is full of them, and CPUs take many times longer over each
-    rows = read_rows(settings.scenes)
+    rows, writers = read_scenes(settings.scenes)
     cuda = torch.cuda.is_available()
-    bf16 = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
-    accelerator = Accelerator(cpu=not cuda, mixed_precision="bf16" if bf16 else "no")
+    accelerator = Accelerator(cpu=not cuda, mixed_precision="no")
+    best = "bfloat16" if cuda and torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+    dtype = getattr(torch, best if settings.dtype == "auto" else settings.dtype)
     output = Output(settings, kind, accelerator.is_main_process)
     with output.claimed():
-        serving = _serving(settings.model, tuned=kind == "expander" or tuned_base(settings.model) is not None)
+        folder = _model_folder(settings.model)
+        serving = Serving(Chat(folder), tuned=kind == "expander" or tuned_base(folder) is not None)
         training, held_out = split(encode_all(rows, serving, output.say), settings.holdout)
         output.check(digest(training))
         try:
-            yield Job(settings, accelerator, output, rows, serving, training, held_out)
+            yield Job(settings, accelerator, dtype, output, folder, writers, serving, training, held_out)
         except torch.OutOfMemoryError as error:
             raise ImgxError(f"out of GPU memory: each GPU has to hold all of {settings.model}. {error}") from error
     accelerator.end_training()
 
 
-def _serving(model: str, *, tuned: bool) -> Serving:
-    with _loading(model):
-        config = AutoConfig.from_pretrained(model, trust_remote_code=False).get_text_config()
-        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-    if not tokenizer.chat_template:
-        raise UsageError(f"--model {model} has no chat template: use an instruction-tuned model")
-    return Serving(tokenizer, config, tuned=tuned)
-
-
-@contextmanager
-def _loading(model: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, SafetensorError) as error:
-        raise UsageError(f"cannot load --model {model}: {error}") from error
+def _model_folder(model: str) -> str:
+    if Path(model, "adapter_config.json").is_file():
+        raise UsageError(f"--model {model} is an adapter: name whole weights, as `imgx train expander --merge` writes")
+    return fetched(Setup(engine="transformers", model=model)).model

@@ -21,7 +21,12 @@ WARMUP_SHARE, DECAY_SHARE = 0.04, 0.4
 
 
 def fit(
-    objective: nn.Module, examples: Sequence[Example], settings: Training, output: Output, accelerator: Accelerator
+    objective: nn.Module,
+    examples: Sequence[Example],
+    settings: Training,
+    output: Output,
+    accelerator: Accelerator,
+    autocast: torch.autocast,
 ) -> int:
     """Minimise `objective(example)`, a mean loss per reply token, and return the number of steps taken in all.
 
@@ -38,7 +43,7 @@ def fit(
 
     with bar, _deferred_signals() as signals:
         while step < total:
-            loss = _accumulate(model, examples, settings, step, accelerator)
+            loss = _accumulate(model, examples, settings, step, accelerator, autocast)
             report = torch.tensor([loss, len(signals)], device=accelerator.device)
             loss, interrupted = accelerator.reduce(report, "sum").tolist()
             norm = nn.utils.clip_grad_norm_(weights.values(), 1.0).item()
@@ -68,7 +73,12 @@ def schedule(step: int, total: int) -> float:
 
 
 def _accumulate(
-    model: nn.Module, examples: Sequence[Example], settings: Training, step: int, accelerator: Accelerator
+    model: nn.Module,
+    examples: Sequence[Example],
+    settings: Training,
+    step: int,
+    accelerator: Accelerator,
+    autocast: torch.autocast,
 ) -> float:
     """Add up a step's gradient one scene at a time, which needs no padding. Returns this process's part of the loss."""
     size, processes = settings.batch_size, accelerator.num_processes
@@ -81,7 +91,8 @@ def _accumulate(
     for n, share in shares:
         torch.manual_seed(hash((settings.seed, n)))
         with nullcontext() if n == shares[-1][0] else accelerator.no_sync(model):
-            loss = model(batch[n]) * share
+            with autocast:
+                loss = model(batch[n]) * share
             accelerator.backward(loss * processes)  # the exchange takes a mean
         total += loss.item()
     return total

@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from tqdm import tqdm
 
 from imgx.errors import ImgxError, UsageError
+from imgx.expand.models import model_name
 from imgx.train.settings import FREE_ON_RESUME, Training
 
 VERSION = 1
@@ -34,7 +35,7 @@ class Output:
         self.recipe = {name: value for name, value in asdict(settings).items() if name not in FREE_ON_RESUME}
         for name in ("model", "init"):
             if (source := self.recipe.get(name)) and Path(source).exists():
-                self.recipe[name] = str(Path(source).resolve())
+                self.recipe[name] = model_name(source)
                 if Path(source).resolve().is_relative_to(self.folder.resolve()):
                     raise UsageError(f"-o {self.folder} would be written over --{name} {source}: choose another folder")
 

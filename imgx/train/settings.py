@@ -15,6 +15,7 @@ class Training:
     batch_size: int = 16  # scenes a step, over all processes together
     holdout: float = 0.05
     seed: int = 0
+    dtype: str = "auto"  # bfloat16 on a GPU that has it, and otherwise float32
     save_every: int = 200
     overwrite: bool = False
 
@@ -41,5 +42,5 @@ class DrafterTraining(Training):
 
 NEW_DRAFTER = {"layers": 5, "block_size": 7, "markov_rank": 256}  # DeepSeek's settings for Qwen3-4B
 
-# These say how long a run goes on and where it writes, so they may change when it is resumed.
-FREE_ON_RESUME = {"scenes", "output", "epochs", "max_steps", "save_every", "overwrite", "merge"}
+# These say how long a run goes on, on what hardware and where it writes, so they may change when it is resumed.
+FREE_ON_RESUME = {"scenes", "output", "epochs", "max_steps", "dtype", "save_every", "overwrite", "merge"}

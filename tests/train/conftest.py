@@ -38,7 +38,9 @@ def make_model(tmp_path_factory, tokenizer):
         tokens = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "initializer_range": 0.1}
         folder = tmp_path_factory.mktemp("model")
         torch.manual_seed(0)
-        AutoModelForCausalLM.from_config(kind(**sizes | heads | tokens | shape)).save_pretrained(folder)
+        model = AutoModelForCausalLM.from_config(kind(**sizes | heads | tokens | shape))
+        model.lm_head.weight.data *= 3  # the head stays frozen, and has to be able to give a confident answer
+        model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         return folder
 
@@ -89,4 +91,12 @@ def train(scenes):
 def student(train, base, tmp_path_factory):
     """A trained expander's folder, and the figures that its training printed."""
     folder = tmp_path_factory.mktemp("student")
-    return folder, train("expander", base, folder, "--learning-rate", 1e-2, "--rank", 16, steps=80).figures
+    return folder, train("expander", base, folder, "--learning-rate", 5e-3, "--rank", 32, steps=200).figures
+
+
+@pytest.fixture(scope="session")
+def trained(train, student, tmp_path_factory):
+    """The same for the student's drafter."""
+    folder = tmp_path_factory.mktemp("drafter")
+    options = ["--layers", 2, "--markov-rank", 16, "--learning-rate", 5e-3]
+    return folder, train("drafter", student[0], folder, *options, steps=120).figures

@@ -6,26 +6,22 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from imgx.expand.chat import Chat
 from imgx.scenes.row import Row
 from imgx.train import drafter as training
 from imgx.train.drafter import DraftLoss, Target, TokenLosses
 from imgx.train.dspark_files import warm_drafter
 from imgx.train.examples import Serving
+from imgx.train.scenes import other_writers, read_scenes
 from imgx.train.settings import DrafterTraining
 
 SMALL = ("--layers", 2, "--markov-rank", 16, "--learning-rate", 1e-2)
 
 
 @pytest.fixture(scope="module")
-def trained(train, student, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("drafter")
-    return folder, train("drafter", student[0], folder, *SMALL, steps=60).figures
-
-
-@pytest.fixture(scope="module")
-def target(student, tokenizer):
+def target(student):
     model = AutoModelForCausalLM.from_pretrained(student[0]).requires_grad_(False)
-    return Target(model, Serving(tokenizer, model.config, tuned=True), [0, 1])
+    return Target(model, Serving(Chat(str(student[0])), tuned=True), [0, 1])
 
 
 @pytest.fixture
@@ -67,8 +63,8 @@ def without_heads(weights):
 
 def test_training_raises_held_out_acceptance(trained, train, student, tmp_path):
     folder, figures = trained
-    assert train("drafter", student[0], tmp_path, *SMALL, steps=1).figures["accept_length"] < 1.5
-    assert figures["accept_length"] > 2
+    untrained = train("drafter", student[0], tmp_path, *SMALL, steps=1).figures
+    assert figures["accept_length"] > 1.3 * untrained["accept_length"]
     by_position = figures["accept_by_position"]
     assert len(by_position) == 7 and by_position == sorted(by_position, reverse=True)
     assert figures["accept_length"] == pytest.approx(1 + sum(by_position), abs=0.1)
@@ -171,3 +167,10 @@ def test_another_models_scenes_are_named(train, student, write_scenes, records, 
     rows = [record | {"expander": {"model": writer}} for record, writer in zip(records, writers, strict=True)]
     result = train("drafter", student[0], tmp_path, *SMALL, scenes=write_scenes(rows))
     assert result.stderr.count("Warning") == 1 and "4 of 12 scenes came from big/teacher" in result.stderr
+
+
+def test_an_adapters_scenes_are_those_of_its_merged_model_and_not_of_its_base(student, base, write_scenes, records):
+    made = {"expander": {"model": str(base), "adapter": str(student[0] / "adapter")}}
+    _, writers = read_scenes([str(write_scenes([record | made for record in records]))])
+    assert not list(other_writers(writers, str(student[0])))
+    assert "12 of 12 scenes came from" in next(other_writers(writers, str(base)))

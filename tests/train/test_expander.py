@@ -6,6 +6,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, Qwen3_5MoeTextConfig, Qwen3MoeConfig
 
+from imgx.expand.chat import Chat
 from imgx.expand.prompt import prompt_ids, tuned_base
 from imgx.expand.reply import parse_reply
 from imgx.scenes.row import Row
@@ -23,14 +24,14 @@ HYBRID = {
 
 
 @pytest.fixture
-def example(base, tokenizer, records):
+def example(base, records):
     row = Row("0", records[0]["prompt"], records[0]["scene"], settings={"aspect": "16:9"})
-    return Serving(tokenizer, load(base).config, tuned=True).encode(row)
+    return Serving(Chat(str(base)), tuned=True).encode(row)
 
 
 def test_held_out_loss_falls(student):
     _, figures = student
-    assert (figures["steps"], figures["train_scenes"], figures["held_out_scenes"]) == (80, 11, 1)
+    assert (figures["steps"], figures["train_scenes"], figures["held_out_scenes"]) == (200, 11, 1)
     assert figures["loss"] < 0.6 * figures["loss_before"]
 
 

@@ -24,7 +24,7 @@ def test_an_interrupted_run_ends_exactly_as_an_unbroken_one(train, student, tmp_
     schedule = loop.schedule
 
     def interrupt(step, total):
-        if step == 2:
+        if step == 1:  # so the signal is noticed during the third step
             signal.raise_signal(signal.SIGTERM)
         return schedule(step, total)
 
@@ -57,7 +57,7 @@ def test_two_processes_train_what_one_does(train, student, scenes, tmp_path):
     command = ["-m", "imgx", "train", "drafter", scenes, "--model", student[0], "-o", tmp_path / "two", *options]
     done = subprocess.run([*launch, "--nproc-per-node", "2", *command], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
-    assert "(2 x cpu)" in done.stderr
+    assert "(2 x cpu, float32)" in done.stderr
     assert json.loads(done.stdout)["confidence_error"] == pytest.approx(one["confidence_error"], rel=1e-3)
     torch.testing.assert_close(*(load_file(checkpoint(tmp_path / n)) for n in ("one", "two")), atol=1e-4, rtol=0)
 
@@ -108,7 +108,32 @@ def test_unusable_input_is_named(train, base, tmp_path, write_scenes, records):
     assert "scenes.jsonl:2: a prompt with no scene" in refusal([records[0], {"prompt": "a cat"}])
     assert "at least two prompts" in refusal(records[:1])
     (tmp_path / "empty").mkdir()
-    assert "cannot load --model" in refusal(records, tmp_path / "empty")
+    assert "is not a folder with config.json" in refusal(records, tmp_path / "empty")
+
+
+def test_an_adapter_is_not_a_target(train, student, tmp_path):
+    assert "is an adapter" in train("drafter", student[0] / "adapter", tmp_path, status=2).stderr
+
+
+def test_two_runs_over_one_prompt_file_can_be_mixed(train, base, tmp_path, write_scenes, records):
+    again = [record | {"scene": record["scene"] | {"high_level_description": "Another take."}} for record in records]
+    figures = train("expander", base, tmp_path, scenes=write_scenes(records + again)).figures
+    assert (figures["train_scenes"], figures["held_out_scenes"]) == (22, 2)
+
+
+@pytest.mark.parametrize(("kind", "figure"), [("expander", "loss"), ("drafter", "confidence_error")])
+def test_bfloat16_trains_float32_weights_to_nearly_the_same_result(train, student, tmp_path, kind, figure):
+    full, half = (train(kind, student[0], tmp_path / name, "--dtype", name).figures for name in ("auto", "bfloat16"))
+    assert half[figure] != full[figure] and half[figure] == pytest.approx(full[figure], rel=0.2)
+    assert {tensor.dtype for tensor in load_file(checkpoint(tmp_path / "bfloat16")).values()} == {torch.float32}
+
+
+@pytest.mark.parametrize("kind", ["expander", "drafter"])
+@pytest.mark.parametrize("stored", ["bfloat16", "float16"])
+def test_results_are_stored_in_the_models_own_dtype(train, make_model, tmp_path, kind, stored):
+    train(kind, make_model(dtype=stored), tmp_path, steps=1)
+    assert json.loads((tmp_path / "config.json").read_text())["dtype"] == stored
+    assert {w.dtype for w in load_file(tmp_path / "model.safetensors").values()} == {getattr(torch, stored)}
 
 
 def test_help_does_not_import_torch():

@@ -1,0 +1,49 @@
+"""Reading the scenes to train on, each with the model that wrote it."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from imgx.errors import UsageError
+from imgx.expand.models import model_name
+from imgx.scenes.fields import PROMPT_COLUMNS, to_row
+from imgx.scenes.formats import items
+from imgx.scenes.notes import Notes
+from imgx.scenes.row import Row
+
+
+def read_scenes(files: Sequence[str]) -> tuple[list[Row], Counter[str]]:
+    """The rows, and how many each model wrote. Ids play no part, so several runs over one prompt file can be mixed."""
+    rows: list[Row] = []
+    writers: Counter[str] = Counter()
+    notes = Notes()
+    for source, value in (item for file in files for item in items(file, None, PROMPT_COLUMNS, notes)):
+        try:
+            row = to_row(value, source, PROMPT_COLUMNS, notes)
+        except ValueError as error:
+            raise UsageError(f"{source}: {error}") from error
+        if row is None:
+            continue
+        if row.scene is None:
+            raise UsageError(f"{source}: a prompt with no scene. Train on what `imgx expand` writes.")
+        rows.append(row)
+        writers[_writer(value)] += 1
+    if not rows:
+        raise UsageError(f"no scenes in {', '.join(files)}")
+    return rows, writers
+
+
+def other_writers(writers: Counter[str], model: str) -> Iterator[str]:
+    """A warning for each source of scenes that is not `model`, or the adapter that was merged into it."""
+    for writer, count in writers.most_common():
+        if writer not in (model_name(model), str(Path(model_name(model), "adapter"))):
+            origin = f"came from {writer}, not from" if writer else "do not say that they came from"
+            yield (
+                f"Warning: {count} of {writers.total()} scenes {origin} {model}. "
+                "A drafter does best on its target's own scenes."
+            )
+
+
+def _writer(record: object) -> str:
+    made = record.get("expander") if isinstance(record, dict) else None
+    return str(made.get("adapter") or made.get("model") or "") if isinstance(made, dict) else ""

@@ -40,7 +40,7 @@ def _read(model: Model, configs: Path, weights: Path, dtype: torch.dtype, wide: 
     kind = getattr(diffusers, model.configs["model_index"]["_class_name"])
     if weights.is_file():
         pipe = kind.from_single_file(str(weights), config=str(configs), dtype=dtype, local_files_only=True)
-        pipe.scheduler = type(pipe.scheduler).from_config(model.configs["scheduler"])
+        pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, **model.configs["scheduler"])
         return pipe
     variant = "fp16" if any(weights.glob("*/*.fp16*.safetensors")) else None
     unused = {name: None for name in ("image_encoder", "prompt_enhancer_head") if name in model.configs}

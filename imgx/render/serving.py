@@ -39,6 +39,7 @@ def serve(line: Line, store: Path) -> None:
         Compiler(lambda text: line.send(Report("note", text))).apply(painter.adapter.denoiser, layout.patches > 1)
     line.ticks = lambda: painter.ticks
     gc.freeze()
+    gc.enable()
     line.send(Report("started"))
 
     def save(images: list[tuple[Request, Image, str]]) -> None:

@@ -3,6 +3,7 @@
 It connects before it imports torch, so that it is supervised from its first moment.
 """
 
+import gc
 import os
 import queue
 import resource
@@ -70,6 +71,7 @@ class Line:
 def main(path: str) -> None:
     line = Line(path)
     with line.reporting():
+        gc.disable()  # until the model has loaded; the imports make a great many objects and free few
         from imgx.render.serving import serve
 
         serve(line, Path(path).with_name("store"))

@@ -2,8 +2,10 @@
 
 import json
 
-from support.threads import on_mesh
+from .threads import on_mesh
 
+from imgx.parallel.bands import Bands
+from imgx.parallel.team import Team
 from imgx.render.painter import Painter, context_policy
 from imgx.render.wire import Request
 
@@ -27,14 +29,12 @@ def paint(pipe, model, batches, patches=1, branches=1, context="sync", warmup=4,
 
 def isolate(painter):
     """The baseline in which bands ignore each other: each attends to itself alone, and sees nothing over its edges."""
-    from imgx.parallel.bands import Bands
-
     context, predict = painter.context, painter.adapter.predict
 
     def alone(band, *args):
         bands, patches = context.bands, context.mesh.patches
         rows = bands.rows(patches.rank)
-        context.bands, context.mesh.patches = Bands((0, len(rows)), bands.width), type(context.mesh)().patches
+        context.bands, context.mesh.patches = Bands((0, len(rows)), bands.width), Team()
         try:
             return predict(band, *args)
         finally:

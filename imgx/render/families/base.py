@@ -53,7 +53,7 @@ class Adapter(ABC):
         name, changes = self.model.family.samplers[request.sampler]
         if "vae" in self.model.configs:
             changes = changes | {"clip_sample": False}  # latents go far outside -1 to 1
-        scheduler = getattr(diffusers, name).from_config({**self.pipe.scheduler.config, **changes}, **changes)
+        scheduler = getattr(diffusers, name).from_config(self.pipe.scheduler.config, **changes)
         scheduler.set_timesteps(**self.schedule(stage))
         return scheduler
 

@@ -74,9 +74,9 @@ def render(source: Source, **options: Any) -> None:
     with ImageFolder(output, settings, flags.format, flags.overwrite) as folder:
         todo = folder.plan(jobs)
         with Reporter(folder, todo) as report:
-            if todo.pending:
+            if todo.pending or flags.nnodes > 1:
                 with suppress(UsageError):  # the flags may suit only images that are done
-                    plan = planned(todo.pending)
+                    plan = planned(todo.pending or jobs)
                 say(
                     "\n".join(
                         [*plan.lines(), *filter(None, [DEMO_NOTICE * (model.name == "demo"), model.family.licence])]

@@ -59,9 +59,7 @@ _OPTIONS = (
         callback=_text,
         help="Default: sdxl. Also sd15, flux, flux-schnell, ideogram4, ideogram4.6.",
     ),
-    option(
-        "--lora", multiple=True, type=click.Path(), metavar="PATH[:WEIGHT]", help="A .safetensors LoRA. Repeatable."
-    ),
+    option("--lora", multiple=True, metavar="PATH[:WEIGHT]", help="A .safetensors LoRA. Repeatable."),
     option("--res", metavar="N|WxH", callback=_res, help="The size. Default: the model's native one."),
     option("--direct", is_flag=True, default=None, help="Sample at full size, with no cascade. Subjects may repeat."),
     option("--sampler", metavar="NAME", help=f"{', '.join(DIFFUSION)}. Default: the model's own."),

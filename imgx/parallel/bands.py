@@ -1,6 +1,7 @@
 """Geometry: which rows of a grid each worker computes, and which rows its attention windows reach."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 
 
@@ -44,6 +45,7 @@ class Bands:
         return Bands(tuple(edge * factor for edge in self.edges), self.width * factor)
 
 
+@lru_cache(256)
 def windows(length: int, size: int) -> list[tuple[range, range]]:
     """Cut an axis into equal blocks of at most half a window, and pair each with the window around it.
 
@@ -59,6 +61,7 @@ def windows(length: int, size: int) -> list[tuple[range, range]]:
     return pairs
 
 
+@lru_cache(4096)
 def reach(bands: Bands, worker: int, window: int | None) -> range:
     """The rows whose keys and values `worker` attends to."""
     own = bands.rows(worker)

@@ -13,7 +13,8 @@ from imgx.parallel.team import Mail
 
 def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Fused attention on [batch, tokens, heads, size] tensors."""
-    return F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (query, key, value))).transpose(1, 2)
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    return F.scaled_dot_product_attention(query, key, value).transpose(1, 2)
 
 
 def self_attention(
@@ -55,7 +56,8 @@ def self_attention(
     if not stale:
         context.mesh.patches.exchange(*parcels(mine)).wait()
 
-    out = _attend_in_windows(query, *buffer.transpose(0, 1).unbind(2), bands, rank, window)
+    key, value = buffer.transpose(0, 1).unbind(2)
+    out = _attend_in_windows(query, key, value, bands, rank, window)
 
     if policy.stale_keys:
         context.memory[layer] = buffer

@@ -36,7 +36,7 @@ class BandVae:
     def decode(self, latent: Tensor, to: int | None = None) -> Tensor | None:
         """The pixels, on every worker or on worker `to` alone."""
         net = self.vae.decoder
-        with self._band(*latent.shape[2:], len(latent)) as rows:
+        with self._band(latent, 1) as rows:
             strips = [self._entering(latent[:, :, rows.start : rows.stop])] if rows else []
             if strips:
                 strips = self._conv(self._pointwise(strips, self.vae.post_quant_conv), net.conv_in)
@@ -52,7 +52,7 @@ class BandVae:
     def encode(self, pixels: Tensor) -> Tensor:
         """The mean latent, on every worker."""
         net, channels = self.vae.encoder, self.vae.config.latent_channels
-        with self._band(*(side // self.scale for side in pixels.shape[2:]), len(pixels)) as rows:
+        with self._band(pixels, self.scale) as rows:
             strips = [self._entering(pixels[:, :, rows.start * self.scale : rows.stop * self.scale])] if rows else []
             if strips:
                 strips = self._conv(self._cut(strips, net.conv_in.out_channels / pixels.shape[1]), net.conv_in)
@@ -69,7 +69,9 @@ class BandVae:
             return latent
 
     @contextmanager
-    def _band(self, height: int, width: int, batch: int) -> Iterator[range]:
+    def _band(self, x: Tensor, scale: int) -> Iterator[range]:
+        """This worker's latent rows, for an input `scale` times the latent's size."""
+        batch, height, width = len(x), x.shape[2] // scale, x.shape[3] // scale
         bands = Bands.split(height, width, self.context.mesh.image.size)
         rows = bands.rows(self.context.rank)
         if self.device.type == "cuda":

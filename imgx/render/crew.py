@@ -92,7 +92,8 @@ class Crew:
         for process in processes:
             with suppress(psutil.Error):
                 process.kill()
-        for connection in (self.server, self.selector, *(worker.socket for worker in self.workers)):
+        self.selector.close()
+        for connection in (self.server, *(worker.socket for worker in self.workers)):
             connection.close()
         deadline = time.monotonic() + 30  # a GPU is free only once its process has gone
         while any(map(_alive, processes)) and time.monotonic() < deadline:
@@ -165,8 +166,10 @@ class Crew:
             if self.clock - worker.heard > self.patience:
                 raise CrewError(f"worker {worker.rank} was silent for {self.patience:.0f} s")
         # Starting takes a while however little patience is asked for, and other nodes may be much later.
-        allowed = (self.patience + 30) * (STUCK if self.nodes.count > 1 else 1)
+        allowed = 30 + self.patience * (STUCK if self.nodes.count > 1 else 1)
         if len(self.workers) < self.size and self.clock > allowed:
+            if self.nodes.count > 1:
+                raise ImgxError(f"the nodes did not all meet at {self.nodes.host}:{self.nodes.port} in {allowed:.0f} s")
             raise CrewError(f"the workers did not all start within {allowed:.0f} s")
 
     def _death(self, worker: Worker) -> str:

@@ -30,7 +30,8 @@ def denoise(
         x, timesteps, anchor = x * getattr(scheduler, "init_noise_sigma", 1), scheduler.timesteps, None
     else:
         timesteps = restart(scheduler, stage)
-        x, anchor = scheduler.add_noise(reference, x, timesteps[:1]), Anchor(scheduler, reference, timesteps)
+        anchor = Anchor(scheduler, reference, timesteps)  # first, since adding noise moves the schedule to the device
+        x = scheduler.add_noise(reference, x, timesteps[:1])
     scaled = getattr(scheduler, "scale_model_input", lambda x, _: x)
     random = {"generator": generators} if "generator" in inspect.signature(scheduler.step).parameters else {}
 

@@ -32,7 +32,7 @@ def load_pipeline(model: Model, weights: Weights, mesh: Mesh, device: torch.devi
         setattr(pipe, "unconditional_transformer" if mesh.branch == TEXT else "transformer", None)
     for name, part in pipe.components.items():
         if isinstance(part, torch.nn.Module):
-            part.to(device, *[wide] * (name == "vae")).eval()
+            part.to(device, wide if name == "vae" else None).eval()
     return pipe
 
 

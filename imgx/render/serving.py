@@ -2,6 +2,7 @@
 
 import gc
 import os
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -37,7 +38,8 @@ def serve(line: Line, store: Path) -> None:
     painter = Painter(pipe, setup.model, mesh, context_policy(layout.context, layout.warmup))
     if setup.compile:
         Compiler(lambda text: line.send(Report("note", text))).apply(painter.adapter.denoiser, layout.patches > 1)
-    line.ticks = lambda: painter.ticks
+    # A CPU can spend many minutes in one layer. A GPU's host spins while it waits, so its time says nothing.
+    line.ticks = lambda: painter.ticks + (int(time.process_time()) if device == CPU else 0)
     gc.freeze()
     gc.enable()
     line.send(Report("started"))

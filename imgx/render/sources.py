@@ -32,6 +32,7 @@ def find_model(text: str) -> Model:
         configs = _configs(DEMO)
     elif os.path.exists(name):
         name = os.path.normpath(name)
+        name = f"./{name}" if name in ("demo", *ALIASES) else name
         configs = _configs(Path(name)) if os.path.isdir(name) else _checkpoint_configs(Path(name))
     elif name == SDXL:
         configs = sdxl_configs()

@@ -46,7 +46,9 @@ class Supervisor:
         """One outcome for each job. Close the iterator to stop the workers early."""
         self.waiting.extend((str(path_of(job)), job) for job in jobs)
         breaker, last_killer = Breaker(5), None
-        while self.waiting:
+        starting = self.nodes.count > 1  # other nodes wait to be told, even that there is nothing to do
+        while self.waiting or starting:
+            starting = False
             try:
                 with self._crew() as crew:
                     for outcome in self._lead(crew):

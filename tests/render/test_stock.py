@@ -58,3 +58,12 @@ def test_each_family_with_loras_on_three_uneven_bands(imgx, rows, tmp_path, fami
     for record in records:
         text = canonical_text(caption) if record["scene"] else None
         assert psnr(record["image"], pipelines.stock_image(pipe, record, text)) >= 55
+
+
+def test_ideogram_4_puts_each_transformer_on_its_own_worker(imgx, rows, tmp_path):
+    pipe = pipelines.build("ideogram4", tmp_path / "model")
+    flags = ("--model", "model", "--res", 64, "--steps", 3, "--gpus", 2, "--cfg-split")
+    result = imgx("render", rows({"prompt": "red " * 3000}, {"prompt": PROMPT}), *flags, *SYNC, status=1)
+    assert "1 new, 0 already done, 1 failed" in result.stderr and "2048" in result.stderr
+    [record] = read_folder(tmp_path / "out")
+    assert psnr(record["image"], pipelines.stock_image(pipe, record)) >= 55

@@ -9,15 +9,23 @@ Box = tuple[int, int, int, int]  # top, left, bottom, right
 _FRAME = (40, 40, 960, 960)
 
 
-def place(copies: dict[Subject, int], relations: list[Relation]) -> dict[Subject, list[Box]]:
-    """Subjects that are related form a block. Blocks share the frame, and a subject's copies share its cell."""
-    blocks = _blocks(list(copies), relations)
+def place(
+    copies: dict[Subject, int], relations: list[Relation], hosts: dict[Subject, Subject]
+) -> dict[Subject, list[Box]]:
+    """Subjects that are related form a block. Blocks share the frame, and a subject's copies share its cell.
+
+    Lettering that has a host lies across the middle of it.
+    """
+    hosts = {lettering: host for lettering, host in hosts.items() if host in copies}
+    blocks = _blocks([subject for subject in copies if subject not in hosts], relations)
     cells = {}
     for block, area in zip(blocks, _grid(_FRAME, len(blocks)), strict=True):
         rows, columns = (sorted({spot[axis] for spot in block.values()}) for axis in (0, 1))
         for subject, (y, x) in block.items():
             cell = _cell(area, rows.index(y), len(rows), columns.index(x), len(columns))
             cells[subject] = [_trimmed(box, subject) for box in _grid(cell, copies[subject])]
+    for lettering, host in hosts.items():
+        cells[lettering] = [_cell(cells[host][0], 1, 3, 0, 1)]
     return cells
 
 

@@ -3,22 +3,31 @@
 The model still writes the reply. The same checks judge it, and one more.
 """
 
+import re
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
 
 from imgx.expand import words
 from imgx.expand.layout import Box, place
 from imgx.expand.reply import BOX_ORDER, MAX_ELEMENTS, Schema, box_schema, elements, reply_schema, tuple_schema
-from imgx.expand.subjects import Subject, relations, subjects
+from imgx.expand.subjects import Relation, Subject, relations, subjects
 from imgx.scenes.row import Scene
 
 _MOST_COPIES = 6  # more of a kind share one element, which states their number
 _DETAIL_CHARACTERS = 120
+_APART = re.compile(r"[^\w\s'-]|\b(and|or|next|beside|near|alongside|between|left|right)\b", re.IGNORECASE)
 _PLAY = 0.15  # how far into its cell, as a share of it, an edge may move
 
 
 def pinned_schema(prompt: str, *, tuned: bool, bare: bool = False) -> Schema:
     """With `bare`, the model adds no words of its own. There is no style block: the summary is the whole prompt."""
-    found = subjects(prompt)
+    named = subjects(prompt)
+    related = relations(prompt, named)
+    whole, hosts = _wholes(prompt, named, related)
+    found = list(dict.fromkeys(whole.values()))
+    found = [subject for n, subject in enumerate(found) if not (subject in named and _repeats(subject, found[:n]))]
     drawn = _drawn(found)
     root = reply_schema(tuned=tuned)
     parts, composition = root["$defs"], root["properties"]["compositional_deconstruction"]
@@ -32,7 +41,7 @@ def pinned_schema(prompt: str, *, tuned: bool, bare: bool = False) -> Schema:
             pins |= {"text": {"const": subject.phrase}, "desc": opening("lettering")}
         return _pinned(parts["text_element" if subject.quoted else "obj_element"], pins)
 
-    cells = place(drawn, relations(prompt, found))
+    cells = place(drawn, [Relation(whole[r.first], r.name, whole[r.second]) for r in related], hosts)
     things = [element(subject, copies, box) for subject, copies in drawn.items() for box in cells[subject]]
     setting = ", ".join(dict.fromkeys(s.phrase for s in found if s not in drawn and not s.quoted))
     pins = {"background": opening(setting or "a plain setting"), "elements": tuple_schema(things)}
@@ -57,13 +66,40 @@ def strays(prompt: str, scene: Scene) -> Iterator[str]:
             yield f'the description of "{opening["const"]}" was cut short'
 
 
+def _wholes(
+    prompt: str, named: list[Subject], related: list[Relation]
+) -> tuple[dict[Subject, Subject], dict[Subject, Subject]]:
+    """For each subject, the phrase that holds it, as "a tiger with stripes" does two. And what each lettering is on."""
+    groups, carriers = [[named[0]]], {}
+    counted = Counter[str]()  # of each noun, in all
+    for subject in named:
+        counted[subject.head] += subject.count or 0
+    for first, second in pairwise(named):
+        apart = _APART.search(prompt[first.end : second.start]) or any(r.second == second for r in related)
+        apart = apart or first.quoted or any(s.setting or counted[s.head] > 1 for s in (first, second))
+        if apart or second.quoted:
+            groups.append([second])
+        else:
+            groups[-1].append(second)
+        if second.quoted and not apart and not any(r.first == second for r in related):
+            carriers[second] = first
+    whole = {}
+    for first, *rest in groups:
+        joined = replace(first, phrase=prompt[first.start : rest[-1].end], end=rest[-1].end) if rest else first
+        whole |= dict.fromkeys([first, *rest], joined)
+    return whole, {lettering: whole[carrier] for lettering, carrier in carriers.items()}
+
+
+def _repeats(subject: Subject, earlier: list[Subject]) -> bool:
+    """Whether it is one of these again, as "the cat" is after "a cat"."""
+    if subject.quoted:
+        return any(other.quoted and other.phrase == subject.phrase for other in earlier)
+    return not subject.count and any(subject.head == o.head and subject.colours <= o.colours for o in earlier)
+
+
 def _drawn(found: list[Subject]) -> dict[Subject, int]:
     """The subjects that get elements, and how many each. The rest are named in the background."""
-    firsts: dict[object, Subject] = {}
-    for subject in found:  # "the cat" after "a cat" is the same one
-        if subject.count or subject.quoted or not any(_same(subject, other) for other in firsts.values()):
-            firsts.setdefault(subject.phrase if subject.quoted else subject, subject)
-    wanted = [subject for subject in firsts.values() if not subject.setting] or found[:1]
+    wanted = [subject for subject in found if not subject.setting] or found[:1]
     kept = set(sorted(wanted, key=lambda subject: not subject.quoted)[:MAX_ELEMENTS])
     drawn, room = {}, MAX_ELEMENTS - len(kept)
     for subject in filter(kept.__contains__, wanted):
@@ -73,12 +109,8 @@ def _drawn(found: list[Subject]) -> dict[Subject, int]:
     return drawn
 
 
-def _same(subject: Subject, other: Subject) -> bool:
-    return subject.head == other.head and subject.colours <= other.colours
-
-
 def _one_of(subject: Subject) -> str:
-    """ "two red foxes" as "a red fox"."""
+    """For "two red foxes", "a red fox"."""
     *modifiers, noun = subject.phrase.split()[1:] or [subject.phrase]
     name = " ".join([*modifiers, words.singular(noun)])
     return f"{'an' if name[0].lower() in 'aeiou' else 'a'} {name}"

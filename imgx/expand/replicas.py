@@ -140,8 +140,9 @@ class Replicas:
         return self._crashes[key] >= _SUSPECT
 
     def _listen(self) -> None:
-        for replica in list(self.members):
-            if replica.ready and replica.running and time.monotonic() - replica.heard > self.setup.timeout:
+        for replica in self.members:
+            owes = replica.ready and replica.running and self._events.empty()
+            if owes and time.monotonic() - replica.heard > self.setup.timeout:
                 return self._restart(replica, f"was silent for {self.setup.timeout:g} s")
         try:
             replica, event = self._events.get(timeout=0.5)

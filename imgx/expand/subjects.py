@@ -13,6 +13,7 @@ from imgx.expand import words
 
 _QUOTED = r'(?<!\w)"[^"]+"|“[^”]+”|„[^“”]+[“”]|«[^»]+»|「[^」]+」' + r"|(?<!\w)['\u2018]\S.{0,400}?['\u2019](?!\w)"
 _TOKEN = re.compile(rf"(?P<quoted>{_QUOTED})|(?P<word>{words.WORD.pattern})|\S")
+_SIDE = re.compile(r"(left|right) of\b", re.IGNORECASE)
 _RELATIONS = {
     "left of": r"\bleft (side )?of\b",
     "right of": r"\bright (side )?of\b",
@@ -76,7 +77,7 @@ def _runs(prompt: str) -> Iterator[list[re.Match[str]]]:
         elif token["quoted"]:
             yield from (run, [token])
             run = []
-        elif not word or word in words.LINKS:
+        elif not word or word in words.LINKS or _SIDE.match(prompt, token.start()):
             yield run
             run = []
         elif word in words.DETERMINERS or (word in words.NUMBERS and len(run) > 1):

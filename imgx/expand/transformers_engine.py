@@ -81,10 +81,10 @@ class Batch:
         return Reply(row.request.key, text, len(row.reply), cut_off=not finished)
 
     def _take_forced(self, row: _Row) -> None:
+        """The last token is left to the model: a forced `}`, where it would write `},`, tells it to end a list."""
         if row.matcher.is_terminated():
             return
-        forced = row.matcher.find_jump_forward_string().rstrip(" ")  # a space belongs to the next word's token
-        for token in text_ids(self.chat.tokenizer, forced):
+        for token in text_ids(self.chat.tokenizer, row.matcher.find_jump_forward_string())[:-1]:
             if len(row.reply) >= row.most or not self._take(row, token):
                 return
 

@@ -21,7 +21,8 @@ LINKS = NEGATIONS | _words(
     to together too toward towards under underneath up upon very was we were what when where which while who whose will
     with within you asleep awake away made shown seen drawn written worn held hung built says say reads shows wears
     holds sits stands lies looks wearing holding playing riding eating drinking reading carrying driving chasing using
-    making depicting showing featuring containing saying breathing watching catching throwing pulling pushing"""
+    making depicting showing featuring containing saying breathing watching catching throwing pulling pushing
+    writes spells spelling labeled labelled titled"""
 )
 # Nouns that say how or where something is shown, and are not themselves things to show.
 FRAMING = _words(
@@ -37,7 +38,7 @@ NOUNS_LIKE_VERBS = _words("building painting drawing ceiling wedding pudding dum
 
 _IRREGULAR = {
     "men": "man", "women": "woman", "children": "child", "people": "person", "mice": "mouse", "geese": "goose",
-    "feet": "foot", "teeth": "tooth", "knives": "knife", "leaves": "leaf", "wolves": "wolf", "shelves": "shelf",
+    "feet": "foot", "teeth": "tooth", "knives": "knife", "leaves": "leaf", "scarves": "scarf",
     "loaves": "loaf", "buses": "bus", "tomatoes": "tomato", "potatoes": "potato", "cookies": "cookie", "skis": "ski",
 }  # fmt: skip
 WORD = re.compile(r"\w+(?:[-'\u2019]\w+)*")
@@ -46,7 +47,12 @@ WORD = re.compile(r"\w+(?:[-'\u2019]\w+)*")
 def singular(word: str) -> str:
     if word.lower() in _IRREGULAR:
         return _IRREGULAR[word.lower()]
-    for plural, ending in ((r"(?<=\w\w)ies$", "y"), (r"(?<=ch|sh|ss|\wx)es$", ""), (r"(?<=\w[^siu'])s$", "")):
+    for plural, ending in (
+        (r"(?<=\w\w)ies$", "y"),
+        (r"(?<=hel|wol|hal|cal)ves$", "f"),
+        (r"(?<=ch|sh|ss|\wx)es$", ""),
+        (r"(?<=\w[^siu'])s$", ""),
+    ):
         if re.search(plural, word):
             return re.sub(plural, ending, word)
     return word

@@ -55,4 +55,15 @@ def let_torchvision_import(torch):
             library.define(f"{name}(Tensor a, Tensor b, float c) -> Tensor")
 
 
-PATCHES = {"torch": let_torchvision_import}
+def unpin_memory(backend):
+    """SGLang's LoRA code pins its small tensors, which takes an accelerator."""
+    torch = backend.torch
+
+    def unpinned(make):
+        return lambda *args, pin_memory=False, **options: make(*args, **options)
+
+    torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
+    torch.Tensor.pin_memory = lambda self: self
+
+
+PATCHES = {"torch": let_torchvision_import, "sglang.srt.lora.backend.torch_backend": unpin_memory}

@@ -1,0 +1,77 @@
+import json
+
+import pytest
+
+from imgx.errors import UsageError
+from imgx.expand.choice import Options, choose
+from imgx.expand.engine import Setup
+from imgx.expand.models import fetched
+from imgx.expand.replicas import visible_gpus
+
+
+@pytest.mark.parametrize(("gib", "size"), [(22.0, "4"), (31.4, "4"), (39.4, "8"), (79.2, "14"), (178.0, "14")])
+def test_the_default_pair_fits_the_card(gib, size):
+    setup = choose(Options(), [gib])
+    assert (setup.engine, setup.speculate, setup.model) == ("sglang", "dspark", f"Qwen/Qwen3-{size}B")
+    assert setup.draft == f"deepseek-ai/dspark_qwen3_{size}b_block7"
+    assert setup.model in setup.describe() and setup.draft in setup.describe()
+
+
+def test_the_layout_does_not_change_the_default_model():
+    setups = [choose(Options(gpus=gpus, tp=tp), [22.0] * 8) for gpus, tp in [(None, 1), (8, 1), (8, 4), (None, 2)]]
+    assert [(setup.replicas, setup.tp) for setup in setups] == [(1, 1), (8, 1), (2, 4), (1, 2)]
+    assert len({setup.model for setup in setups}) == 1
+
+
+def test_presets_bring_their_own_speculation_and_other_models_none():
+    assert choose(Options(model="fal"), [80.0]).sglang_args == {"speculative_dspark_block_size": 8}
+    assert choose(Options(model="qwen3.6-35b"), [80.0]).speculate == "mtp"
+    assert choose(Options(model="qwen3.6-35b", speculate="dflash"), [80.0]).draft.endswith("DFlash")
+    assert choose(Options(model="qwen3-4b", speculate="none"), [80.0]).draft is None
+    assert choose(Options(model="someone/model"), [80.0]).speculate == "none"
+
+
+def test_a_trained_drafter_names_its_target(tmp_path):
+    (tmp_path / "imgx.json").write_text(json.dumps({"version": 1, "kind": "drafter", "target": "someone/model"}))
+    assert choose(Options(draft=str(tmp_path)), [80.0]).model == "someone/model"
+
+
+@pytest.mark.parametrize(
+    ("options", "cards", "message"),
+    [
+        ({"gpus": 8}, [], "sees 0 GPUs"),
+        ({"tp": 2}, [80.0], "sees 1 GPUs"),
+        ({"gpus": 3, "tp": 2}, [80.0] * 4, "not a multiple"),
+        ({}, [11.0], "wants 19 GiB"),
+        ({"draft": "someone/drafter"}, [], "--draft is for --engine sglang"),
+        ({"speculate": "mtp", "engine": "transformers"}, [80.0], "--speculate is for"),
+        ({"speculate": "dflash"}, [80.0], "no dflash drafter"),
+        ({"speculate": "none", "draft": "someone/drafter"}, [80.0], "takes no --draft"),
+        ({"adapter": "missing"}, [], "name it with --model"),
+        ({"engine": "openai"}, [], "needs --url"),
+        ({"url": "http://127.0.0.1", "model": "m", "adapter": "a"}, [], "--adapter is for"),
+        ({"url": "127.0.0.1:8000", "model": "m"}, [], "http or https"),
+        ({"url": "http://me:secret@127.0.0.1", "model": "m"}, [], "IMGX_API_KEY"),
+    ],
+)
+def test_what_cannot_work_is_refused(options, cards, message):
+    with pytest.raises(UsageError, match=message):
+        choose(Options(**options), cards)
+
+
+def test_replicas_share_out_the_visible_gpus(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert visible_gpus(1, 2) == {"CUDA_VISIBLE_DEVICES": "2,3"}
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7, 5,GPU-a,1")
+    assert visible_gpus(1, 2) == {"CUDA_VISIBLE_DEVICES": "GPU-a,1"}
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [([], "config.json"), (["config.json", "pytorch_model.bin"], "Pickled"), (["adapter_config.json"], "--adapter")],
+)
+def test_a_folder_that_is_no_safe_model_is_refused(tmp_path, files, message):
+    for name in files:
+        (tmp_path / name).write_text("{}")
+    with pytest.raises(UsageError, match=message):
+        fetched(Setup(engine="transformers", model=str(tmp_path)))

@@ -1,0 +1,82 @@
+"""The local engine as real processes, and what happens when they die."""
+
+import os
+import signal
+import time
+
+import psutil
+import pytest
+from expand.expanding import LESSONS, living, records, scenes_by_prompt
+
+from imgx.errors import ImgxError
+from imgx.expand.engine import Request, Setup
+from imgx.expand.loop import Policy, Tally, expand_rows
+from imgx.expand.replicas import Replicas
+from imgx.resources import PROMPTS
+from imgx.scenes.row import Row
+
+LOCAL = ["--engine", "transformers", "--temperature", 0]
+GREEDY = Policy(tuned=True, temperature=0)
+
+
+def test_an_adapter_alone_names_its_base_and_nothing_but_imgx_speaks(imgx, models):
+    prompts = [*LESSONS, "two green squares above a cup"]
+    result = imgx("expand", "-", "--adapter", models / "adapter", *LOCAL, input="\n".join(prompts))
+    made = {record["prompt"]: record["expander"] for record in records(result.stdout)}
+    assert scenes_by_prompt(result.stdout).items() > LESSONS.items()
+    assert made["a red fox"] == {"model": str(models / "base"), "adapter": str(models / "adapter")} | {
+        "attempts": 1,
+        "way": "free",
+    }
+    assert made[prompts[-1]]["way"] in ("pinned", "bare")
+    assert len(result.stderr.splitlines()) == 2, result.stderr
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+def test_the_engine_does_not_outlive_the_command(imgx, models, tmp_path, stop):
+    (tmp_path / "p.txt").write_text("a red fox\n" * 5000)
+    with imgx.start("expand", "p.txt", "--model", models / "tuned", *LOCAL) as job:
+        assert job.stdout.readline(), job.stderr.read()
+        engine = psutil.Process(job.pid).children(recursive=True)
+        job.send_signal(stop)
+        job.stdout.read()
+        for _ in range(600 if stop == signal.SIGKILL else 0):
+            time.sleep(0.05 * len(living(engine)))
+        assert engine and not living(engine)
+
+
+def test_replicas_share_the_rows_and_outlast_a_killed_and_a_frozen_worker(models):
+    setup = Setup(engine="transformers", model=str(models / "tuned"), replicas=2, concurrency=2, timeout=3)
+    rows, notes, outcomes = [Row(str(n), prompt) for n, prompt in enumerate([*LESSONS] * 6)], [], []
+    with Replicas(setup, notes.append) as engine:
+        first = [psutil.Process(replica.process.pid) for replica in engine.members]
+        for outcome in expand_rows(rows, engine, GREEDY, Tally()):
+            if not outcomes:
+                assert all(replica.running for replica in engine.members)
+                first[0].kill()
+                first[1].suspend()
+            outcomes.append(outcome)
+    assert sorted(int(outcome.row.id) for outcome in outcomes) == list(range(len(rows)))
+    assert all(outcome.scene == LESSONS[outcome.row.prompt] for outcome in outcomes)
+    assert "crashed" in notes[0] and "silent" in notes[1] and not living(first)
+
+
+def test_a_request_that_keeps_crashing_the_engine_fails_alone(models):
+    with Replicas(Setup(engine="transformers", model=str(models / "tuned")), print) as engine:
+        good = GREEDY.request(1, Row("1", "a red fox"))
+        engine.submit(Request(0, good.messages, {"type": "no such type"}, 0, 0))
+        engine.submit(good)
+        replies = {reply.key: reply for reply in (engine.receive(), engine.receive())}
+    assert "crashed on this prompt (KeyError" in replies[0].error
+    assert "a red fox, asleep" in replies[1].text
+
+
+def test_an_engine_that_cannot_start_shows_why():
+    with pytest.raises(ImgxError, match=r"(?s)could not start.*No module named"):
+        Replicas(Setup(engine="absent", model=os.devnull), print).__enter__()
+
+
+def test_the_demo_prompts_are_all_done_on_the_default_cpu_model(imgx):
+    result = imgx("expand", PROMPTS / "shapes.txt", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert "SmolLM2-135M-Instruct on transformers" in result.stderr
+    assert scenes_by_prompt(result.stdout).keys() == set((PROMPTS / "shapes.txt").read_text().splitlines())

@@ -6,8 +6,9 @@ U-Net and VAE, and projects whole images from those. On a GPU it also times one 
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import click
@@ -45,6 +46,7 @@ def ten_elements() -> Request:
 
 def architecture(device: str, dtype: torch.dtype) -> Any:
     """The stock pipeline, with the demo model's tokenizer."""
+    diffusers.logging.set_verbosity_error()
     configs, words = MODEL.configs, transformers.CLIPTokenizer.from_pretrained(DEMO / "tokenizer")
     first, second = (transformers.CLIPTextConfig(**configs[name]) for name in ("text_encoder", "text_encoder_2"))
     with torch.device("meta"):
@@ -142,7 +144,35 @@ def counts() -> Figures:
             yield {"counted": name, "direct": direct, "branches": branches, "patches": patches, **figures}
 
 
-def seconds(work: Callable[[], object]) -> float:
+class Repeats:
+    """Runs each kind of U-Net block once for each input size, and counts that time again for the identical ones.
+
+    A stock step at 3840 would otherwise take a CPU half an hour.
+    """
+
+    def __init__(self, blocks: Iterable[torch.nn.Module]) -> None:
+        self.known: dict[object, tuple[torch.Tensor, float]] = {}
+        self.skipped = 0.0
+        for block in blocks:
+            if type(block).__name__ in ("BasicTransformerBlock", "ResnetBlock2D"):
+                block.forward = partial(self._once, block.forward, tuple(p.shape for p in block.parameters()))
+
+    def _once(
+        self, forward: Callable[..., torch.Tensor], kind: object, x: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> torch.Tensor:
+        if (kind, x.shape) in self.known:
+            self.skipped += self.known[kind, x.shape][1]
+        else:
+            started = time.perf_counter()
+            self.known[kind, x.shape] = forward(x, *args, **kwargs), time.perf_counter() - started
+        return self.known[kind, x.shape][0]
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        self.known, self.skipped = {}, 0.0
+        return _seconds(work) + self.skipped
+
+
+def _seconds(work: Callable[[], object]) -> float:
     """On a GPU, the second of two runs."""
     cuda = torch.cuda.is_available()
     for _ in range(1 + cuda):
@@ -159,6 +189,7 @@ def times() -> Figures:
     device, dtype = ("cuda", torch.float16) if cuda else ("cpu", torch.bfloat16)
     pipe = architecture(device, dtype)
     pipe.vae.to(torch.bfloat16)
+    seconds = Repeats(() if cuda else pipe.unet.modules()).seconds
     pipe.set_progress_bar_config(disable=True)
     # A CPU times one guidance branch and the VAE at 960, and scales them by their counted operations.
     request, passes = (PLAIN, 1) if cuda else (Request(PLAIN.prompt, 0, SIDE, SIDE, STEPS, 1.0, "euler"), 2)

@@ -28,7 +28,6 @@ from imgx.scenes.notes import Notes
 from imgx.scenes.row import Row
 
 WORTH_COMPILING = 1800  # planned seconds
-DEMO_NOTICE = "The demo model is a toy. It draws red, green, blue and yellow circles and squares on white or black."
 
 
 @click.command()
@@ -77,11 +76,8 @@ def render(source: Source, **options: Any) -> None:
             if todo.pending or flags.nnodes > 1:
                 with suppress(UsageError):  # the flags may suit only images that are done
                     plan = planned(todo.pending or jobs)
-                say(
-                    "\n".join(
-                        [*plan.lines(), *filter(None, [DEMO_NOTICE * (model.name == "demo"), model.family.licence])]
-                    )
-                )
+                say("
+".join([*plan.lines(), model.family.notice]).rstrip())
                 setup = _setup(flags, model, weights, hardware, plan)
                 _run(_supervisor(flags, setup, hardware, output / STATE / "workers.log"), plan, folder, report)
 

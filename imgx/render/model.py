@@ -35,7 +35,7 @@ class Family:
     reads_text: bool = True
     reads_negative: bool = True
     guides: bool = True  # whether guidance takes a second pass through a denoiser
-    licence: str = ""
+    notice: str = ""  # said once a run
 
 
 _SD = Family("unet:StableDiffusion", steps=50, guidance=7.5)
@@ -51,17 +51,19 @@ FAMILIES = {
     "DDIMPipeline": _UNCONDITIONAL,
     "FluxPipeline": Family(
         "flux:Flux", 28, 3.5, **_TRANSFORMER, native=64, sizes=Sizes(area=96 * 96), reads_negative=False, guides=False,
-        licence="FLUX.1 [dev] has a non-commercial licence, which also limits training other models on its images.",
+        notice="FLUX.1 [dev] has a non-commercial licence, which also limits training other models on its images.",
     ),
     "Ideogram4Pipeline": Family(
         "ideogram:Ideogram4", 48, 7.0, **_TRANSFORMER, native=128, sizes=Sizes(16, 128), reads_negative=False,
-        licence="Ideogram 4 has a non-commercial licence, which also limits training other models on its images.",
+        notice="Ideogram 4 has a non-commercial licence, which also limits training other models on its images.",
     ),
     "Ideogram46Pipeline": Family(
         "ideogram:Ideogram46", 12, 1.0, **_TRANSFORMER, native=128, sizes=Sizes(16, 512, 256 * 256, 6),
-        licence="Read Ideogram 4.6's licence before you use its images commercially or train on them.",
+        notice="Read Ideogram 4.6's licence before you use its images commercially or train on them.",
     ),
 }  # fmt: skip
+
+_DEMO_NOTICE = "The demo model is a toy. It draws red, green, blue and yellow circles and squares on white or black."
 
 # U-Net settings that ask for inputs, or bring layers, that imgx does not have; with the values that are fine.
 _PLAIN_UNET: dict[str, tuple[Any, ...]] = {
@@ -90,11 +92,13 @@ class Model:
         family = FAMILIES[kind]
         config = self.configs[family.denoiser]
         if kind == "FluxPipeline" and not config.get("guidance_embeds"):  # [schnell]
-            return replace(family, steps=4, guidance=0.0, licence="")
+            return replace(family, steps=4, guidance=0.0, notice="")
         if config.get("time_cond_proj_dim"):  # a latent consistency model, which takes guidance as an input
             return replace(family, steps=4, guides=False, reads_negative=False)
+        if self.name == "demo":
+            return replace(family, notice=_DEMO_NOTICE)
         if self.name.rpartition("/")[2] in ("sdxl-turbo", "sd-turbo"):
-            return replace(family, steps=4, guidance=0.0, licence="Stability AI's licence limits commercial use.")
+            return replace(family, steps=4, guidance=0.0, notice="Stability AI's licence limits commercial use.")
         return family
 
     @property

@@ -13,10 +13,11 @@ from imgx.scenes import prose
 INKS = {"red": (0.9, 0.1, 0.1), "green": (0.1, 0.7, 0.2), "blue": (0.1, 0.25, 0.9), "yellow": (0.95, 0.85, 0.1)}
 GROUNDS = {"white": (1.0, 1.0, 1.0), "black": (0.0, 0.0, 0.0)}
 FORMS = ("circle", "square")
-FILLER = """a an the and of on in at with is to its it that by for from one two single simple plain flat solid bright
-clean smooth bold sharp soft even light lighting shape shapes image picture photo photograph drawing illustration graphic
-design minimal modern natural centre center left right top bottom above below next beside frame surface edge edges colour
-colours color style background text small large scene view digital art studio against shows""".split()  # noqa: SIM905
+FILLER = """a an the and of on in at with is to its it that by for from one two single simple plain flat solid
+bright clean smooth bold sharp soft even light lighting shape shapes image picture photo photograph drawing
+illustration graphic design minimal modern natural centre center left right top bottom above below next beside
+frame surface edge edges colour colours color style background text small large scene view digital art studio
+against shows""".split()  # noqa: SIM905
 
 
 @dataclass
@@ -70,7 +71,8 @@ def _chatter(rng: random.Random, most: int) -> str:
 
 
 def _name(rng: random.Random, shape: Shape) -> str:
-    return f"{rng.choice(['a', 'a', 'the', 'one', ''])} {_chatter(rng, 1) if rng.random() < 0.3 else ''} {shape.ink} {shape.form}"
+    article = rng.choice(["a", "a", "the", "one", ""])
+    return f"{article} {_chatter(rng, 1) if rng.random() < 0.3 else ''} {shape.ink} {shape.form}"
 
 
 def caption(rng: random.Random, shapes: list[Shape], ground: str) -> str:

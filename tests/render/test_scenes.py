@@ -1,6 +1,7 @@
 """The cascade, and scenes reaching the model whole."""
 
 import random
+from itertools import pairwise
 
 import pytest
 import torch
@@ -34,7 +35,7 @@ def test_every_size_starts_near_the_native_area_and_at_most_doubles(width, heigh
     assert (stages[-1].width, stages[-1].height) == (-(-width // 8), -(-height // 8))
     assert stages[0].width * stages[0].height <= 1.5 * 128**2
     assert len(stages) == 1 or stages[0].width * stages[0].height >= 0.75 * 128**2
-    assert all(b.width * b.height <= 4.4 * a.width * a.height for a, b in zip(stages, stages[1:], strict=False))
+    assert all(b.width * b.height <= 4.4 * a.width * a.height for a, b in pairwise(stages))
 
 
 def test_the_cascade_draws_one_subject_where_direct_draws_several(demo):

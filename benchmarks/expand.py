@@ -8,17 +8,21 @@ in fixed batches. The model, precision, grammar, sampler, token limit and retry 
 so their lengths differ: read the ratio of tokens beside that of rows.
 
 sglang: imgx's loop, checks and worker process against a bare `sglang.Engine` on the same greedy requests, without a
-drafter and, if there is one, with it. Without a GPU it runs where tests/support/sglang_cpu/install.sh put SGLang.
+drafter and, if there is one, with it. Without a GPU it runs where tests/support/sglang_cpu/install.sh put SGLang,
+and the two sides run at the same time, a thread each, so that other load falls on both alike.
 
 Loading is left out on both sides. A ratio is imgx's rate over the peer's, by the clock and by CPU time.
 """
 
 import asyncio
 import json
+import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -42,7 +46,7 @@ from imgx.expand.grammar import ebnf
 from imgx.expand.loop import Policy, Tally, Way, expand_rows
 from imgx.expand.models import fetched
 from imgx.expand.prompt import tuned_base
-from imgx.expand.replicas import Replicas
+from imgx.expand.replicas import Replicas, last_words
 from imgx.expand.transformers_engine import Batch, grammar_compiler, load_model
 from imgx.scenes.reader import read_rows
 from imgx.scenes.row import Row
@@ -179,31 +183,48 @@ class Side(msgspec.Struct):
     levels: dict[int, list[Row]]  # by concurrency
     way: Way
 
-    def measure(self, python: list[Any]) -> list[Figures]:
-        command = [*python, "-c", "from benchmarks.expand import run_side; run_side()"]
-        done = subprocess.run(command, input=msgspec.json.encode(self), capture_output=True, cwd=ROOT)
-        lines = [line for line in done.stdout.splitlines() if line.startswith(b'{"rows"')]
-        if len(lines) != len(self.levels):
-            raise click.ClickException(f"SGLang stopped:\n{done.stderr.decode(errors='replace')[-2000:]}")
-        return list(map(json.loads, lines))
+
+def measure(sides: list[Side], python: list[Any]) -> list[list[Figures]]:
+    """For each side, each level's figures. The sides start each level at the same moment."""
+    command = [*python, "-c", "from benchmarks.expand import run_side; run_side()"]
+    with ExitStack() as stack:
+        log = stack.enter_context(tempfile.TemporaryFile())
+        start = partial(subprocess.Popen, command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, cwd=ROOT)
+        processes = [stack.enter_context(start()) for _ in sides]
+
+        def exchange(lines: list[bytes]) -> list[Figures]:
+            for process, line in zip(processes, lines, strict=True):
+                os.write(process.stdin.fileno(), line + b"\n")
+            answers = [next((line for line in p.stdout if line.startswith(b'{"rows"')), None) for p in processes]
+            if None in answers:
+                log.seek(0)
+                raise click.ClickException(f"SGLang stopped:\n{last_words(log.read().decode(errors='replace'))}")
+            return list(map(json.loads, answers))
+
+        exchange([msgspec.json.encode(side) for side in sides])
+        levels = [exchange([b"go"] * len(sides)) for _ in sides[0].levels]
+    return [list(figures) for figures in zip(*levels, strict=True)]
 
 
 def run_side() -> None:
-    side = msgspec.json.decode(sys.stdin.read(), type=Side)
+    side = msgspec.json.decode(input(), type=Side)
     policy = OneWay(tuned=bool(tuned_base(side.setup.model)), temperature=0, attempts=1, way=side.way)
-    if side.bare:
-        chat = Chat(side.setup.model)
-        engine = sglang_engine.start(side.setup, chat)
+    with ExitStack() as stack:
+        if side.bare:
+            chat = Chat(side.setup.model)
+            engine = stack.enter_context(sglang_engine.start(side.setup, chat))
+        else:
+            engine = stack.enter_context(Replicas(side.setup, partial(click.echo, err=True)))
         for level, rows in [(1, side.warm_up), *side.levels.items()]:
-            calls = [sglang_engine.generate_arguments(side.setup, chat, policy.request(0, row)) for row in rows]
-            figures = timed(partial(engine.loop.run_until_complete, bare(engine, calls, level)), len(rows))
-            if rows is not side.warm_up:
-                print(json.dumps(figures), flush=True)
-        return engine.shutdown()
-    with Replicas(side.setup, partial(click.echo, err=True)) as replicas:
-        through_the_loop(side.warm_up, replicas, policy)
-        for replicas.capacity, rows in side.levels.items():
-            print(json.dumps(through_the_loop(rows, replicas, policy)), flush=True)
+            if side.bare:
+                calls = [sglang_engine.generate_arguments(side.setup, chat, policy.request(0, row)) for row in rows]
+                figures = timed(partial(engine.loop.run_until_complete, bare(engine, calls, level)), len(rows))
+            else:
+                engine.capacity = level
+                figures = through_the_loop(rows, engine, policy)
+            print(json.dumps(figures), flush=True)
+            if not sys.stdin.readline():
+                return
 
 
 async def bare(engine: Any, calls: list[dict[str, Any]], concurrency: int) -> Tally:
@@ -229,7 +250,9 @@ def against_sglang(setup: Setup, rows: list[Row], levels: list[int], count: int,
     warm_up, work = [next(unused)], {level: list(islice(unused, max(count, level))) for level in levels}
     plain = msgspec.structs.replace(setup, speculate="none", draft=None, sglang_args={})
     for each in [plain] if setup.speculate == "none" else [plain, setup]:
-        peers, ours = (Side(is_bare, fetched(each), warm_up, work, way).measure(python) for is_bare in (True, False))
+        sides = [Side(is_bare, fetched(each), warm_up, work, way) for is_bare in (True, False)]
+        together = [sides] if setup.device == "cpu" else [[side] for side in sides]
+        peers, ours = (figures for group in together for figures in measure(group, python))
         for level, mine, peer in zip(work, ours, peers, strict=True):
             about = {"model": each.model, "device": each.device, "speculate": each.speculate, "way": way}
             report(f"expand vs bare SGLang, concurrency {level}", mine, peer, goal=0.97, **about)

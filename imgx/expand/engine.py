@@ -25,7 +25,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     concurrency: int = 32  # for each replica
     seed: int = 0
     timeout: float = 600
-    sglang_args: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
+    sglang_args: dict[str, Any] = {}
 
     @property
     def address(self) -> str:

@@ -25,7 +25,7 @@ def scene_grammar(*, tuned: bool) -> str:
 
 
 def ebnf(schema: Schema) -> str:
-    """Beside standard keywords, a string's schema may have `prefix`: words that begin it, and that one clause may follow."""
+    """Beside standard keywords, a string's schema may have `prefix`: its opening, which one clause may follow."""
     rules: dict[str, str] = {}
 
     def rule(body: str, attribute: str = "") -> str:

@@ -5,7 +5,8 @@ are. The keys and values of the prompts' common opening are held once, and those
 """
 
 from dataclasses import dataclass, field
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 import torch
@@ -61,7 +62,7 @@ class PackedModel:
 
     def add(self, ids: list[int]) -> list[int]:
         """Give a row the next slot, and return those of its ids that have yet to go through the model."""
-        shared = len(commonprefix([self.opening, ids[:-1]]))
+        shared = sum(1 for _ in takewhile(bool, map(eq, self.opening, ids[:-1])))
         self._shared.append(shared)
         self._lengths.append(0)
         return ids[shared:]

@@ -83,7 +83,7 @@ def _wholes(
             groups[-1].append(second)
         if second.quoted and not apart and not any(r.first == second for r in related):
             carriers[second] = first
-    whole = {}
+    whole: dict[Subject, Subject] = {}
     for first, *rest in groups:
         joined = replace(first, phrase=prompt[first.start : rest[-1].end], end=rest[-1].end) if rest else first
         whole |= dict.fromkeys([first, *rest], joined)

@@ -5,6 +5,7 @@ them, the command can restart an engine, finish its file, and know that the GPUs
 """
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -44,7 +45,7 @@ class Replica:
             stdout=subprocess.PIPE,
             stderr=self._log,
             env=os.environ | (visible_gpus(number, setup.tp) if setup.device == "cuda" else {}),
-            start_new_session=True,
+            process_group=0,
         )
         Thread(target=self._write, daemon=True).start()
         Thread(target=self._read, args=[events], daemon=True).start()
@@ -68,8 +69,8 @@ class Replica:
         while _group_lives(self.process.pid) and time.monotonic() < deadline:
             time.sleep(0.02)
         with self._log as log:
-            log.seek(max(log.seek(0, os.SEEK_END) - 8000, 0))
-            return "\n".join(log.read().decode(errors="replace").strip().splitlines()[-_LOG_LINES:])
+            log.seek(max(log.seek(0, os.SEEK_END) - 2**16, 0))
+            return last_words(log.read().decode(errors="replace"))
 
     def _write(self) -> None:
         assert self.process.stdin
@@ -178,6 +179,13 @@ class Replicas:
                 self._crashes[key] += 1
                 self._waiting.appendleft(request)
         self.members.append(Replica(self.setup, replica.number, self._events))
+
+
+def last_words(log: str) -> str:
+    """The lines up to the last exception, or else the last ones. A dying engine prints much after its cause."""
+    lines = log.strip().splitlines()
+    ends = [n + 1 for n, line in enumerate(lines) if re.match(r"[\w.]*(Error|Exception)\b", line)]
+    return "\n".join(lines[: max(ends, default=len(lines))][-_LOG_LINES:])
 
 
 def visible_gpus(number: int, tp: int) -> dict[str, str]:

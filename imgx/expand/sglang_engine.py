@@ -67,6 +67,8 @@ def generate_arguments(setup: Setup, chat: Chat, request: Request) -> dict[str, 
 def start(setup: Setup, chat: Chat) -> Any:
     import sglang
 
+    for dump in ("PYSPY_DUMP", "CUDA_COREDUMP"):  # waiting for these would add a minute to each restart
+        os.environ.setdefault(f"SGLANG_{dump}_BEFORE_CRASH", "0")
     # Ranks meet in a file: by default they would listen on every interface, at a port that two replicas can both pick.
     with tempfile.NamedTemporaryFile(prefix="imgx-ranks-", delete=False) as meeting:
         os.environ.setdefault("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", f"file://{meeting.name}")

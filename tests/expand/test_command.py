@@ -97,7 +97,7 @@ def test_an_overlong_prompt_fails_alone_and_unasked(expand, server):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_stopped_job_goes_on_where_it_was(imgx, expand, server, tmp_path, stop):
     released = threading.Event()
-    server.answer = lambda prompt, body: None if prompt in TEN[:4] or released.wait(60) else None
+    server.answer = lambda prompt, body: None if prompt in TEN[:4] else released.wait(60) and None
     (tmp_path / "p.txt").write_text("\n".join(TEN))
     with imgx.start("expand", "p.txt", *server.options) as job:
         done = {json.loads(job.stdout.readline())["prompt"] for _ in range(4)}

@@ -11,7 +11,7 @@ from expand.expanding import LESSONS, living, records, scenes_by_prompt
 from imgx.errors import ImgxError
 from imgx.expand.engine import Request, Setup
 from imgx.expand.loop import Policy, Tally, expand_rows
-from imgx.expand.replicas import Replicas
+from imgx.expand.replicas import Replicas, last_words
 from imgx.resources import PROMPTS
 from imgx.scenes.row import Row
 
@@ -74,6 +74,11 @@ def test_a_request_that_keeps_crashing_the_engine_fails_alone(models):
 def test_an_engine_that_cannot_start_shows_why():
     with pytest.raises(ImgxError, match=r"(?s)could not start.*No module named"):
         Replicas(Setup(engine="absent", model=os.devnull), print).__enter__()
+
+
+def test_the_cause_of_a_crash_is_found_among_what_follows_it():
+    log = "Traceback (most recent call last):\ntorch.OutOfMemoryError: CUDA out of memory\n" + " - leaked type\n" * 40
+    assert last_words(log).endswith("CUDA out of memory")
 
 
 def test_the_demo_prompts_are_all_done_on_the_default_cpu_model(imgx):

@@ -55,6 +55,18 @@ def let_torchvision_import(torch):
             library.define(f"{name}(Tensor a, Tensor b, float c) -> Tensor")
 
 
+def define_seeded_noise(sampler):
+    """For requests with a seed, which SGLang's HTTP server passes on. Not the GPU's hash, so not its samples."""
+    torch = sampler.torch
+
+    def noise(seeds, positions, columns):
+        keys = zip(seeds.tolist(), positions.tolist(), strict=True)
+        generators = [torch.Generator().manual_seed(hash(key) % 2**32) for key in keys]
+        return torch.stack([torch.randint(2**32, columns.shape, generator=g) for g in generators]).to(torch.uint32)
+
+    sampler.murmur_hash32 = noise
+
+
 def unpin_memory(backend):
     """SGLang's LoRA code pins its small tensors, which takes an accelerator."""
     torch = backend.torch
@@ -66,4 +78,8 @@ def unpin_memory(backend):
     torch.Tensor.pin_memory = lambda self: self
 
 
-PATCHES = {"torch": let_torchvision_import, "sglang.srt.lora.backend.torch_backend": unpin_memory}
+PATCHES = {
+    "torch": let_torchvision_import,
+    "sglang.srt.layers.sampler": define_seeded_noise,
+    "sglang.srt.lora.backend.torch_backend": unpin_memory,
+}

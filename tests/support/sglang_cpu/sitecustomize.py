@@ -1,4 +1,4 @@
-"""Python runs this in every process that run.sh leads to, SGLang's children included. Each patch waits for its module."""
+"""Python runs this in every process under run.sh, SGLang's children included. Each patch waits for its module."""
 
 import sys
 from importlib.machinery import PathFinder

@@ -76,8 +76,7 @@ def render(source: Source, **options: Any) -> None:
             if todo.pending or flags.nnodes > 1:
                 with suppress(UsageError):  # the flags may suit only images that are done
                     plan = planned(todo.pending or jobs)
-                say("
-".join([*plan.lines(), model.family.notice]).rstrip())
+                say("\n".join([*plan.lines(), model.family.notice]).rstrip())
                 setup = _setup(flags, model, weights, hardware, plan)
                 _run(_supervisor(flags, setup, hardware, output / STATE / "workers.log"), plan, folder, report)
 

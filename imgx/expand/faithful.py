@@ -24,8 +24,11 @@ Element = dict[str, Any]
 def faults(prompt: str, scene: Scene) -> list[str]:
     """What is wrong with a canonical scene, in words that a model or a user can act on. Empty when it is faithful."""
     wanted = subjects(prompt)
+    # A subject such as "watercolor" belongs in the style, but they cannot all be there.
+    unstyled = {key: value for key, value in scene.items() if key != "style_description"}
+    shown = scene if any(not any(_lost(subject, unstyled)) for subject in wanted) else unstyled
     return [
-        *(fault for subject in wanted for fault in _lost(subject, scene)),
+        *(fault for subject in wanted for fault in _lost(subject, shown)),
         *(fault for subject in wanted for fault in _miscounted(subject, wanted, scene)),
         *_bad_boxes(prompt, scene),
         *(fault for relation in relations(prompt, wanted) for fault in _misplaced(relation, scene)),

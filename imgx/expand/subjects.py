@@ -108,7 +108,8 @@ def _subject(prompt: str, run: list[re.Match[str]]) -> Subject | None:
     if len(names) <= determined or words.NEGATIONS.intersection(before):
         return None
     head, end = words.stem(names[-1]), run[len(names) - 1].end()
-    if head in words.FRAMING or names == ["background"] or names == ["the", "background"]:
+    compound = head in words.PARTS and len(names) > 1 and names[-2] not in words.POSITIONS
+    if (head in words.FRAMING and not compound) or names in (["background"], ["the", "background"]):
         return None
     plural = words.singular(names[-1]) != names[-1]
     count = 1 if names[0] in ("a", "an") and not plural else words.NUMBERS.get(names[0])

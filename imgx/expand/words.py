@@ -30,6 +30,9 @@ FRAMING = _words(
     closeup shot scene style art lens left right top bottom front back middle center centre side corner foreground
     distance word text letter phrase pair couple group bunch row one"""
 )
+# Those of them that another noun makes into a thing, as in "a store front", and the words that do not.
+PARTS = _words("front corner center centre top")
+POSITIONS = FRAMING | DETERMINERS | _words("upper lower far exact opposite top-left top-right bottom-left bottom-right")
 PHOTOS = _words("photo photograph")
 ARTWORKS = _words("painting drawing illustration sketch cartoon watercolor watercolour linocut woodcut")
 BACKDROPS = _words("background backdrop")

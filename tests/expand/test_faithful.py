@@ -15,6 +15,7 @@ SIGN = 'a sign saying "Grüße 公司"'
     [
         (BOTH, ["a yellow bowl", "a white baseball glove"]),
         ("a photo of a dog right of a teddy bear", ["a dog", "a teddy bear"]),
+        ("a store front with a cat in the upper corner", ["a store front", "a cat"]),
         ("a photo of an owl standing", ["an owl"]),
         ("a black and white cat without a collar", ["a black and white cat"]),
         (SIGN, ["a sign", "Grüße 公司"]),
@@ -39,6 +40,7 @@ def test_subjects(prompt, found):
         (SIGN, scene(("A sign", LEFT), ("Gilt letters", RIGHT, "Gru\u0308ße\n公司"))),
         ("a photo of a cup", scene(("A cup", LEFT), style=PHOTO)),
         ("a photo of a painting of a cup", scene(("A cup", LEFT), style=INK)),
+        ("a cup, ink", scene(("A cup", LEFT), style=INK)),
         ("a tiny ant", scene(("A tiny ant", [500, 500, 540, 540]))),
     ],
 )
@@ -51,6 +53,7 @@ def test_faithful_scenes_pass(prompt, drawn):
     [
         (BOTH, scene(("A yellow bowl", LEFT), summary=BOTH), '"a white baseball glove" is missing'),
         (BOTH, scene(("A white bowl", LEFT), ("A white baseball glove", RIGHT)), '"a yellow bowl" is missing'),
+        ("ink", scene(("A cup", LEFT), style=INK), '"ink" is missing'),
         ("three foxes", scene(("A fox", LEFT), ("A fox", RIGHT)), "2 elements, not 3"),
         ("a fox", scene(("A fox", LEFT), ("A fox", RIGHT)), "2 elements, not 1"),
         (SIGN, scene(("A sign", LEFT), ("Letters", RIGHT, "Gruße 公司")), "letter for letter"),

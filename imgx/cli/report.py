@@ -51,7 +51,9 @@ class Reporter:
 
             before = len(self.plan.done)
             total = before + len(self.plan.pending)
-            self._bar = tqdm(total=total, initial=before, unit=self.store.noun, dynamic_ncols=True, smoothing=0.05)
+            # A container's terminal may say that it has no size, and tqdm would then draw nothing.
+            size = {"dynamic_ncols": True} if all(os.get_terminal_size(2)) else {"ncols": 80, "nrows": 24}
+            self._bar = tqdm(total=total, initial=before, unit=self.store.noun, smoothing=0.05, **size)
         return self
 
     def done(self, line: bytes) -> None:

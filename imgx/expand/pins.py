@@ -18,6 +18,7 @@ from imgx.scenes.row import Scene
 _MOST_COPIES = 6  # more of a kind share one element, which states their number
 _DETAIL_CHARACTERS = 120
 _APART = re.compile(r"[^\w\s'-]|\b(and|or|next|beside|near|alongside|between|left|right)\b", re.IGNORECASE)
+_GAP = 0.04  # of its cell, left clear around a box so that two of a kind do not merge
 _PLAY = 0.15  # how far into its cell, as a share of it, an edge may move
 
 
@@ -117,7 +118,8 @@ def _one_of(subject: Subject) -> str:
 
 
 def _box(cell: Box, *, tuned: bool) -> Schema:
-    top, left, bottom, right = cell
+    gap = int(min(cell[2] - cell[0], cell[3] - cell[1]) * _GAP)
+    top, left, bottom, right = cell[0] + gap, cell[1] + gap, cell[2] - gap, cell[3] - gap
     down, across = int((bottom - top) * _PLAY), int((right - left) * _PLAY)
     spans = [(top, top + down), (left, left + across), (bottom - down, bottom), (right - across, right)]
     edges = [{"type": "integer", "minimum": low, "maximum": high} for low, high in spans]

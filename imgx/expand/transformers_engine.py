@@ -14,10 +14,10 @@ from msgspec.structs import replace
 from imgx.expand.chat import Chat, TooLongError, loading
 from imgx.expand.engine import TOP_K, Reply, Request, Setup
 from imgx.expand.grammar import ebnf
-from imgx.expand.onednn import prepack
 from imgx.expand.packed import PackedModel
 from imgx.expand.prompt import text_ids
 from imgx.expand.worker import Event, Inbox, Send
+from imgx.onednn import prepack
 
 _CHUNK = 128  # the most tokens that a row puts through one forward pass
 _GRAMMAR_CACHE_BYTES = 2**28

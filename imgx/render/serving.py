@@ -13,6 +13,7 @@ from PIL.Image import Image
 
 from imgx.dataset.images import save_image
 from imgx.errors import UsageError
+from imgx.onednn import prepack
 from imgx.parallel.team import FOREVER, Mesh, Team, join_team
 from imgx.render.compiling import Compiler
 from imgx.render.families.base import RowError
@@ -38,6 +39,8 @@ def serve(line: Line, store: Path) -> None:
     painter = Painter(pipe, setup.model, mesh, context_policy(layout.context, layout.warmup))
     if setup.compile:
         Compiler(lambda text: line.send(Report("note", text))).apply(painter.adapter.denoiser, layout.patches > 1)
+    elif device == CPU and setup.model.is_unet and setup.dtype == "float32":
+        prepack(painter.adapter.denoiser)
     # A CPU can spend many minutes in one layer. A GPU's host spins while it waits, so its time says nothing.
     line.ticks = lambda: painter.ticks + (int(time.process_time()) if device == CPU else 0)
     gc.freeze()

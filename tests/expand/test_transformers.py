@@ -10,10 +10,10 @@ from expand.expanding import LESSONS
 from imgx.expand.chat import Chat
 from imgx.expand.engine import Setup
 from imgx.expand.loop import Policy
-from imgx.expand.onednn import prepack
 from imgx.expand.packed import PackedModel
 from imgx.expand.reply import parse_reply
 from imgx.expand.transformers_engine import Batch, load_model
+from imgx.onednn import prepack
 from imgx.scenes.row import Row
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 8}

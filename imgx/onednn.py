@@ -1,6 +1,6 @@
 """Linear layers whose weights are laid out once for oneDNN, as `torch.compile` would do on a CPU.
 
-A decoding step multiplies a few rows by every weight. torch's default spends most of that step rearranging weights.
+torch's default rearranges the weights at every call, and in float32 uses MKL, which is slow on AMD processors.
 """
 
 import torch

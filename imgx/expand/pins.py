@@ -37,6 +37,8 @@ def pinned_schema(prompt: str, *, tuned: bool, bare: bool = False) -> Schema:
         return {"const": text} if bare else {"type": "string", "prefix": text, "maxLength": _DETAIL_CHARACTERS}
 
     def element(subject: Subject, copies: int, box: Box) -> Schema:
+        gap = int(min(box[2] - box[0], box[3] - box[1]) * _GAP) if copies > 1 else 0
+        box = (box[0] + gap, box[1] + gap, box[2] - gap, box[3] - gap)
         pins = {"bbox": _box(box, tuned=tuned), "desc": opening(_one_of(subject) if copies > 1 else subject.phrase)}
         if subject.quoted:
             pins |= {"text": {"const": subject.phrase}, "desc": opening("lettering")}
@@ -118,8 +120,7 @@ def _one_of(subject: Subject) -> str:
 
 
 def _box(cell: Box, *, tuned: bool) -> Schema:
-    gap = int(min(cell[2] - cell[0], cell[3] - cell[1]) * _GAP)
-    top, left, bottom, right = cell[0] + gap, cell[1] + gap, cell[2] - gap, cell[3] - gap
+    top, left, bottom, right = cell
     down, across = int((bottom - top) * _PLAY), int((right - left) * _PLAY)
     spans = [(top, top + down), (left, left + across), (bottom - down, bottom), (right - across, right)]
     edges = [{"type": "integer", "minimum": low, "maximum": high} for low, high in spans]

@@ -47,7 +47,8 @@ def expand(cases: Sequence[Record], output: Path, options: Sequence[str]) -> dic
     lines = "".join(json.dumps({"id": case["id"], "prompt": case["prompt"]}) + "\n" for case in cases)
     command = [*IMGX, "expand", "-", "-o", str(output), *options]
     done = subprocess.run(command, input=lines, stdout=subprocess.PIPE, encoding="utf-8")
-    if done.returncode not in (0, 1):  # 1 says that some rows failed, and they count against the model
+    # Failed rows count against the model. Rows that were never tried, because the engine broke, must not.
+    if done.returncode not in (0, 1) or (done.returncode and _pending(output)):
         raise click.ClickException(f"imgx expand stopped with status {done.returncode}")
     return {record["id"]: record for record in map(json.loads, filter(None, done.stdout.split("\n")))}
 
@@ -84,6 +85,11 @@ def score(cases: Sequence[Record], records: dict[str, Record]) -> Record:
         by_tag.setdefault(case["tag"], []).append(correct)
     means = [{name: round(fmean(values), 3) for name, values in table.items()} for table in (shares, by_tag)]
     return {"prompts": len(cases), **means[0], "correct_by_tag": means[1]}
+
+
+def _pending(output: Path) -> bool:
+    status = subprocess.run([*IMGX, "status", "--json", str(output)], capture_output=True)
+    return not status.stdout or json.loads(status.stdout)["pending"] > 0
 
 
 def _pattern(name: str) -> str:

@@ -76,7 +76,7 @@ def first_try(model: str, sets: Sets, output: Path, *, tuned: bool) -> Iterator[
         }
 
 
-def sglang_replies(python: Path, prompts: list[str], model: Path, draft: Path | None) -> list[Record]:
+def sglang_replies(python: Path, prompts: list[str], model: Path, draft: Path | None, **engine: str) -> list[Record]:
     """Greedy first replies under the scene grammar, faithful or not, with the engine's own counts."""
     command = [
         "bash",
@@ -85,15 +85,17 @@ def sglang_replies(python: Path, prompts: list[str], model: Path, draft: Path | 
         "-c",
         "from benchmarks.train import serve; serve()",
     ]
-    job = json.dumps({"prompts": prompts, "model": str(model), "draft": draft and str(draft)})
+    job = json.dumps({"prompts": prompts, "model": str(model), "draft": draft and str(draft), "engine": engine})
     return json.loads(subprocess.run(command, input=job, stdout=subprocess.PIPE, text=True, check=True).stdout)
 
 
 def serve() -> None:
     """The half of `sglang_replies` that runs in SGLang's environment, on the engine adapter of `imgx expand`."""
     job, policy = json.load(sys.stdin), Policy(tuned=True, temperature=0)
-    setup = fetched(choose(Options(engine="sglang", model=job["model"], draft=job["draft"], concurrency=32), []))
-    with Replicas(setup, lambda note: click.echo(note, err=True)) as engine:
+    options = Options(
+        engine="sglang", model=job["model"], draft=job["draft"], concurrency=32, sglang_args=job["engine"]
+    )
+    with Replicas(fetched(choose(options, [])), lambda note: click.echo(note, err=True)) as engine:
         for key, prompt in enumerate(job["prompts"]):
             engine.submit(policy.request(key, Row(str(key), prompt)))
         replies = sorted((engine.receive() for _ in job["prompts"]), key=lambda reply: reply.key)
@@ -166,6 +168,14 @@ def drafting(python: Path, student: Path, drafters: Sequence[Path], sets: Sets) 
             }
 
 
+def exactness(python: Path, student: Path, draft: Path, sets: Sets) -> Record:
+    """Greedy replies with and without a drafter in float32, which leaves few ties. It is slow, so on fewer prompts."""
+    prompts = [case["prompt"] for cases in sets.values() for case in cases[::8]]
+    plain, drafted = (sglang_replies(python, prompts, student, each, dtype="float32") for each in (None, draft))
+    same = sum(one["text"] == other["text"] for one, other in zip(plain, drafted, strict=True))
+    return {"drafter": draft.name, "prompts": len(prompts), "same_as_plain": same}
+
+
 def show(figure: str, values: Record) -> None:
     rounded = json.loads(json.dumps(values), parse_float=lambda text: round(float(text), 3))
     click.echo(json.dumps({"figure": figure, **rounded}))
@@ -206,6 +216,7 @@ def main(
             show("drafter_training", figures)
         for figure in drafting(sglang_python, student, drafters, sets):
             show("acceptance", figure)
+        show("greedy_in_float32", exactness(sglang_python, student, warm, sets))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from imgx.train.settings import NEW_DRAFTER, DrafterTraining, ExpanderTraining
 
 Command = Callable[..., None]
 POSITIVE = click.IntRange(min=1)
+BATCH = click.IntRange(1, 65536)
 
 
 @click.group(context_settings={"show_default": True})
@@ -37,7 +38,7 @@ def _training_options(
         click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="Folder for the result."),
         click.option("--epochs", type=POSITIVE, default=defaults.epochs, help="Passes over the scenes."),
         click.option("--max-steps", type=POSITIVE, help="Train for this many steps, in place of --epochs."),
-        click.option("--batch-size", type=POSITIVE, default=defaults.batch_size, help="Scenes a step, over all GPUs."),
+        click.option("--batch-size", type=BATCH, default=defaults.batch_size, help="Scenes a step, over all GPUs."),
         click.option(
             "--learning-rate",
             type=click.FloatRange(0, min_open=True),
@@ -78,7 +79,7 @@ def _print(figures: dict[str, Any] | None) -> None:
 
 @train.command()
 @_training_options(ExpanderTraining, "The student.")
-@click.option("--rank", type=POSITIVE, default=ExpanderTraining.rank, help="LoRA rank.")
+@click.option("--rank", type=click.IntRange(1, 1024), default=ExpanderTraining.rank, help="LoRA rank.")
 @click.option("--merge/--no-merge", default=True, help="Write whole merged weights as well as the adapter.")
 def expander(**options: Any) -> None:
     """Teach a student the style of the SCENES that `imgx expand` got from a teacher."""
@@ -87,18 +88,18 @@ def expander(**options: Any) -> None:
     _print(train_expander(ExpanderTraining(**options)))
 
 
-def _shape_option(name: str, least: int, text: str) -> Callable[[Command], Command]:
+def _shape_option(name: str, least: int, most: int, text: str) -> Callable[[Command], Command]:
     default = f"{NEW_DRAFTER[name.replace('-', '_')]}, or that of --init"
-    return click.option(f"--{name}", type=click.IntRange(min=least), show_default=default, help=text)
+    return click.option(f"--{name}", type=click.IntRange(least, most), show_default=default, help=text)
 
 
 @train.command()
 @_training_options(DrafterTraining, "The target: the model that wrote SCENES.")
 @click.option("--init", metavar="ID|DIR", help="A DFlash or DSpark drafter to start from.")
 @click.option("--anchors", type=POSITIVE, default=DrafterTraining.anchors, help="Most blocks to train on in a scene.")
-@_shape_option("layers", 1, "Depth of the drafter.")
-@_shape_option("block-size", 1, "Tokens drafted at a time.")
-@_shape_option("markov-rank", 0, "Rank of the Markov head; 0 for none.")
+@_shape_option("layers", 1, 32, "Depth of the drafter.")
+@_shape_option("block-size", 1, 31, "Tokens drafted at a time.")
+@_shape_option("markov-rank", 0, 2048, "Rank of the Markov head; 0 for none.")
 def drafter(**options: Any) -> None:
     """Fit a DSpark drafter to the SCENES that `imgx expand` got from the target."""
     from imgx.train.drafter import train_drafter

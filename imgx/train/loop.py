@@ -12,7 +12,7 @@ from accelerate import Accelerator
 from torch import nn
 from tqdm import tqdm
 
-from imgx.errors import ImgxError
+from imgx.errors import ImgxError, UsageError
 from imgx.train.examples import Example
 from imgx.train.output import Output
 from imgx.train.settings import Training
@@ -36,6 +36,8 @@ def fit(
     weights = {name: weight for name, weight in objective.named_parameters() if weight.requires_grad}
     optimizer = torch.optim.AdamW(weights.values(), betas=(0.9, 0.95), weight_decay=0.0, fused=True)
     step = output.restore(weights, optimizer)
+    if len(accelerator.gather(torch.tensor([step], device=accelerator.device)).unique()) > 1:
+        raise UsageError(f"the processes found different checkpoints in {settings.output}: -o must be a shared folder")
     if step:
         output.say(f"Resuming after step {step} of {total}." if step < total else f"All {step} steps are done already.")
     model = accelerator.prepare_model(objective.train(), device_placement=False)

@@ -132,6 +132,7 @@ class Output:
             _move(stage / listing.name, listing)
             # A model does not load without its config, so one that is half in place cannot be used by mistake.
             for name in sorted(names, key=lambda name: name.endswith("config.json")):
+                shutil.copymode(listing, stage / name)  # safetensors makes files that only their owner can read
                 _move(stage / name, self.folder / name)
 
     def _header(self) -> dict[str, Any]:

@@ -162,6 +162,11 @@ def test_a_start_that_does_not_fit_is_refused(variant, train, student, tmp_path,
     assert cause in result.stderr
 
 
+def test_a_start_that_is_no_folder_is_refused(trained, train, student, tmp_path):
+    for start, cause in ((trained[0] / "model.safetensors", "it is a file"), (tmp_path / "none", "is not a folder")):
+        assert cause in train("drafter", student[0], tmp_path / "out", "--init", start, status=2).stderr
+
+
 def test_another_models_scenes_are_named(train, student, write_scenes, records, tmp_path):
     writers = ["big/teacher"] * 4 + [str(student[0])] * 8
     rows = [record | {"expander": {"model": writer}} for record, writer in zip(records, writers, strict=True)]

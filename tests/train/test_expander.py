@@ -57,6 +57,10 @@ def test_merged_weights_and_adapter_are_the_same_model(student, base, example):
     assert tuned_base(str(folder)) == tuned_base(str(folder / "adapter")) == str(base)
 
 
+def test_the_weights_are_as_readable_as_any_other_file(student):
+    assert (student[0] / "model.safetensors").stat().st_mode == (student[0] / "imgx.json").stat().st_mode
+
+
 def test_no_merge_leaves_only_the_adapter_and_the_users_files(train, base, tmp_path):
     train("expander", base, tmp_path)
     (tmp_path / "notes.txt").write_text("mine")

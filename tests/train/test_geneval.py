@@ -1,10 +1,12 @@
 import json
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import islice
+from threading import Thread
 
 import click
 import pytest
 
-from benchmarks.geneval import judge, read_cases, score
+from benchmarks.geneval import expand, judge, read_cases, score
 from benchmarks.teacher import lessons
 from imgx.scenes.scene import canonical
 
@@ -52,6 +54,21 @@ def test_a_failed_row_counts_against_the_model(tmp_path):
     records = {id: {"scene": scene((desc, LEFT)), "expander": {"attempts": n}} for id, (desc, n) in outcomes.items()}
     figures = score(cases, records)
     assert [figures[name] for name in ("done", "first_try", "correct", "first_try_correct")] == [0.75, 0.5, 0.5, 0.25]
+
+
+def test_a_job_that_stopped_is_not_scored_as_failures(tmp_path):
+    class Refusing(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.send_error(401)
+
+        do_GET = do_POST
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Refusing) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        options = ["--url", f"http://127.0.0.1:{server.server_port}/v1", "--model", "any"]
+        with pytest.raises(click.ClickException, match="stopped with status"):
+            expand([{"id": "1", "prompt": "a cup"}], tmp_path / "scenes.jsonl", options)
+        server.shutdown()
 
 
 def test_a_broken_line_is_named(tmp_path):

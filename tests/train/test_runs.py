@@ -136,6 +136,14 @@ def test_results_are_stored_in_the_models_own_dtype(train, make_model, tmp_path,
     assert {w.dtype for w in load_file(tmp_path / "model.safetensors").values()} == {getattr(torch, stored)}
 
 
+@pytest.mark.parametrize(
+    "option", [("--layers", 33), ("--block-size", 32), ("--markov-rank", 2049), ("--learning-rate", "nan")]
+)
+def test_a_setting_past_its_limit_is_refused(train, base, tmp_path, option):
+    assert option[0] in train("drafter", base, tmp_path / "out", *option, status=2).stderr
+    assert not (tmp_path / "out").exists()
+
+
 def test_help_does_not_import_torch():
     check = "import sys, imgx.cli.train; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0

@@ -47,7 +47,8 @@ class PackedModel:
         found = self.forward([probe[4:]])[0]
         self.remove(0)
         kinds = set(getattr(model.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-        if kinds or not self._own or not (found - expected).norm() < 0.15 * (expected - expected.mean()).norm():
+        # Rounding can shift every logit alike, which changes no probability.
+        if kinds or not self._own or not (found - expected).std() < 0.15 * expected.std():
             raise ValueError(
                 f"{type(model).__name__} has layers that the transformers engine cannot batch; "
                 "use --engine sglang, or serve it and use --engine openai"

@@ -2,12 +2,12 @@
 
 import json
 
-from .threads import on_mesh
-
 from imgx.parallel.bands import Bands
 from imgx.parallel.team import Team
 from imgx.render.painter import Painter, context_policy
 from imgx.render.wire import Request
+
+from .threads import on_mesh
 
 
 def request(prompt="a red circle on a white background", scene=None, **settings):

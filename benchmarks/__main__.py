@@ -1,6 +1,7 @@
-"""Every figure in the docs, on this machine's hardware: `python -m benchmarks [SUITE]...`.
+"""The figures in docs/benchmarks.md, on this machine's hardware: `python -m benchmarks [SUITE]...`.
 
 Each suite prints JSON lines, and can be run alone with its own options, as in `python -m benchmarks.render --help`.
+`benchmarks.train` stands apart, since it takes two data files and about an hour.
 """
 
 import subprocess
@@ -8,7 +9,7 @@ import sys
 
 import click
 
-SUITES = ("render", "sdxl", "fidelity", "expand", "files", "train")
+SUITES = ("render", "sdxl", "fidelity", "expand", "files")
 
 
 @click.command(help=__doc__)

@@ -67,10 +67,9 @@ class Bench:
 
     def peer(self) -> Figures:
         native, large = self.native, self.native * 15 // 4
-        for images in (1, 4):
-            yield {"measured": f"default at {large}"} | self.race(
-                images, {"imgx": self.imgx(large), "stock": self.stock(large)}
-            )
+        for side, images in ((4 * native, 1), (large, 1), (large, 4)):
+            commands = {"imgx": self.imgx(side), "stock": self.stock(side)}
+            yield {"measured": f"default at {side}"} | self.race(images, commands)
         yield {"measured": f"direct at {large}"} | self.race(
             1, {"imgx": self.imgx(large, "--direct"), "stock": self.stock(large)}
         )
@@ -81,10 +80,10 @@ class Bench:
     def workers(self) -> Figures:
         side, most = self.native * 15 // 4 if self.hardware.device == "cuda" else self.native * 6, self.hardware.workers
         if self.hardware.device == "cpu" or most > 1:
-            two = self.imgx(side, "--direct", "--gpus", 2, "--patches", 2)
-            yield {"measured": f"two patches at {side}"} | self.race(
-                1, {"two": two, "one": self.imgx(side, "--direct")}, 1
-            )
+            one = self.imgx(side, "--direct")
+            for split in ("--no-cfg-split", "--cfg-split"):
+                two = self.imgx(side, "--direct", "--gpus", 2, split, "--patches", 1 if split == "--cfg-split" else 2)
+                yield {"measured": f"two workers at {side}, {split}"} | self.race(1, {"two": two, "one": one}, 1)
         for flags in ((), ("--direct",)) if most > 2 else ():
             commands = {"imgx": self.imgx(side, "--gpus", most, *flags), "stock, one GPU": self.stock(side)}
             yield {"measured": f"{most} GPUs at {side} {' '.join(flags)}"} | self.race(1, commands)

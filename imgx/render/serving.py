@@ -4,6 +4,7 @@ import gc
 import os
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -32,6 +33,10 @@ def serve(line: Line, store: Path) -> None:
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if setup.device == "cuda" else CPU
     if setup.device == "cuda":
         torch.cuda.set_device(device)
+    elif hasattr(os, "SCHED_BATCH"):
+        # gloo's threads inherit this. Messages take twice as long if those preempt the computing thread.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     layout = _join(setup, store)
     team, mesh = join_team(layout.branches * layout.patches, CPU), Mesh.connect(layout.branches, layout.patches, device)
 

@@ -135,7 +135,8 @@ def compiled_block(monkeypatch=None, replacement=None):
     return notes
 
 
-def test_a_compiled_block_matches_the_eager_one():
+def test_a_compiled_block_matches_the_eager_one(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))  # a cache from another instruction set miscompiles
     assert compiled_block() == []
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 1
 

@@ -190,8 +190,8 @@ class Crew:
                 "--rdzv-backend=c10d",
                 f"--rdzv-endpoint={self.folder / 'meeting'}",
                 "--rdzv-conf=store_type=file",
+                "--local-addr=127.0.0.1",
             ]
-            meeting.append("--local-addr=127.0.0.1")
         sizes = [f"--nnodes={nodes.count}", f"--nproc-per-node={self.size}"]
         return [*python, "torch.distributed.run", *sizes, *meeting, f"--log-dir={self.folder}", "--module", *worker]
 

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from imgx.errors import UsageError
+from imgx.parallel.bands import ceil_div
 from imgx.parallel.supported import ROW_WISE
 from imgx.render.samplers import DIFFUSION, FLOW, Samplers
 from imgx.scenes import limits
@@ -167,7 +168,7 @@ class Model:
 
     def check_size(self, width: int, height: int) -> None:
         sizes, scale = self.family.sizes, self.scale
-        short, long = sorted(-(-side // scale) for side in (width, height))
+        short, long = sorted(ceil_div(side, scale) for side in (width, height))
         if short < sizes.shortest or long > sizes.longest or short * long > sizes.area or long > sizes.aspect * short:
             default, side = Sizes(), round(sizes.area**0.5) * scale
             rules = [

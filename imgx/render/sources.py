@@ -70,14 +70,11 @@ def fetch(model: Model) -> tuple[Path, Path]:
     parts = [part for part in model.configs if any(word in part for word in _WEIGHTED)]
     folders = [f"{part}/" if (path / part).is_dir() else "" for part in parts]
 
-    def lacking() -> list[str]:
-        return [folder for folder in folders if not any((path / folder).glob("*.safetensors"))]
-
     if remote:  # half-precision files where there are some, since they are half the download
         _download(model.name, [f"{folder}*.fp16*.safetensors" for folder in folders if folder], path.name)
         plain = [folder for folder in folders if not any((path / folder).glob("*.fp16*.safetensors"))]
         _download(model.name, [f"{f}*model{end}.safetensors" for f in plain for end in ("", "-*-of-*")], path.name)
-    if missing := lacking():
+    if missing := [folder for folder in folders if not any((path / folder).glob("*.safetensors"))]:
         raise UsageError(f"{model.name}/{missing[0]} has no .safetensors weights, and imgx loads no pickles")
     return path, path
 

@@ -76,14 +76,14 @@ class Supervisor:
         while True:
             try:
                 with self._crew() as crew:
-                    for worker, report in crew.reports():
+                    for _, report in crew.reports():
                         if report.kind == "finished":
                             return
                         if report.kind == "note":
                             self.say(f"Note: {report.text}")
                         if report.kind == "started":
                             self.failed_starts = 0
-                        crew.check_progress([worker, *crew.workers])
+                        crew.check_progress(crew.workers)
             except CrewError as error:
                 self._failed_start(CrewError(str(error)))
 

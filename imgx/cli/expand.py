@@ -81,7 +81,7 @@ def _run(
     from imgx.dataset.scene_file import SceneFile
     from imgx.expand.choice import Options, choose, gpu_memory
     from imgx.expand.loop import Policy, Tally, expand_rows
-    from imgx.expand.prompt import tuned_base
+    from imgx.expand.marker import tuned_base
 
     setup = choose(Options(**options), [] if options["url"] else gpu_memory())
     writer = {"model": setup.model} | ({"adapter": setup.adapter} if setup.adapter else {})

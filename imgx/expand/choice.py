@@ -7,7 +7,8 @@ from typing import Any
 
 from imgx.errors import UsageError
 from imgx.expand.engine import Setup
-from imgx.expand.models import adapter_base, drafter_target, model_name
+from imgx.expand.marker import drafter_target
+from imgx.expand.models import adapter_base, model_name
 from imgx.expand.openai_engine import endpoint
 from imgx.expand.presets import CPU_MODEL, Preset, default_model, preset_for
 

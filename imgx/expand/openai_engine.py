@@ -16,7 +16,7 @@ from urllib.request import Request as Post
 
 import msgspec
 
-from imgx.errors import ImgxError, UsageError
+from imgx.errors import ImgxError, UsageError, brief
 from imgx.expand.engine import Reply, Request, Setup
 from imgx.expand.grammar import standard_schema
 from imgx.expand.reply import MAX_TOKENS
@@ -199,9 +199,9 @@ class Server:
         return f"the server answered {error.code}: {said}".removesuffix(": ")
 
     def _clean(self, said: str | bytes) -> str:
-        """One short line of the server's words. Some servers repeat the key that they were sent."""
+        """Some servers repeat the key that they were sent."""
         text = said.decode(errors="replace") if isinstance(said, bytes) else said
-        return " ".join((text.replace(self._key, "[key]") if self._key else text).split())[:300]
+        return brief(text.replace(self._key, "[key]") if self._key else text)
 
 
 def _advice(status: int) -> str:

@@ -6,10 +6,8 @@ A general model gets instructions and worked examples. A tuned one, made by `img
 import json
 import math
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-from imgx.errors import UsageError
 from imgx.expand.reply import reply_text
 from imgx.resources import PROMPTS
 from imgx.scenes.row import Row
@@ -19,19 +17,6 @@ _TUNED_INSTRUCTIONS = "Write the scene as JSON."
 _SLOT = "\0request\0"
 
 Message = dict[str, str]
-
-
-def tuned_base(model: str | None) -> str | None:
-    """The model that a folder made by `imgx train expander` was tuned from. None for anything else."""
-    if model is None or not (marker := Path(model) / "imgx.json").is_file():
-        return None
-    try:
-        made = json.loads(marker.read_bytes())
-        if made["version"] != 1:
-            raise UsageError(f"{marker}: version {made['version']} is not one that this imgx reads")
-        return str(made["base"]) if made["kind"] == "expander" else None
-    except (ValueError, KeyError, TypeError) as error:
-        raise UsageError(f"{marker}: not a file that `imgx train` wrote ({error!r})") from error
 
 
 @cache

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from imgx.errors import brief
+
 _POINTWISE_HEAVY = {"FeedForward", "Ideogram4MLP", "Ideogram46MLP"}
 
 
@@ -31,16 +33,17 @@ class Compiler:
                 try:
                     out = compiled(x, *args, **kwargs)
                     if (signature, x.shape) not in self.checked:
-                        expected = eager(x, *args, **kwargs).float()
-                        if (
-                            out.float() - expected
-                        ).norm() > 0.02 * expected.norm() or out.isnan().any() > expected.isnan().any():
-                            raise ArithmeticError("a compiled block gave a different result")
+                        _require_close(out.float(), eager(x, *args, **kwargs).float())
                         self.checked.add((signature, x.shape))
                     return out
                 except Exception as error:
                     self.trusted = False
-                    self.tell(f"going on without torch.compile: {' '.join(str(error).split())[:200]}")
+                    self.tell(f"going on without torch.compile: {brief(error)}")
             return eager(x, *args, **kwargs)
 
         return forward
+
+
+def _require_close(found: Tensor, expected: Tensor) -> None:
+    if (found - expected).norm() > 0.02 * expected.norm() or (found.isnan().any() and not expected.isnan().any()):
+        raise ArithmeticError("a compiled block gave a different result")

@@ -7,7 +7,7 @@ import diffusers
 import torch
 import transformers
 
-from imgx.errors import UsageError
+from imgx.errors import UsageError, brief
 from imgx.parallel.team import Mesh
 from imgx.render.families.base import TEXT
 from imgx.render.model import Model
@@ -53,13 +53,10 @@ def _fuse(pipe: Any, model: Model, loras: list[tuple[str, float]]) -> None:
     for name, (file, _) in zip(names, loras, strict=True):
         try:
             pipe.load_lora_weights(str(Path(file).parent), weight_name=Path(file).name, adapter_name=name)
-            cause = (
-                "" if any(name in held for held in pipe.get_list_adapters().values()) else "none of its layers match"
-            )
+            if not any(name in held for held in pipe.get_list_adapters().values()):
+                raise ValueError("none of its layers match")
         except Exception as error:  # the converters for other tools' formats raise all kinds
-            cause = " ".join(str(error).split())[:300]
-        if cause:
-            raise UsageError(f"the LoRA {file} does not fit {model.name}: {cause}")
+            raise UsageError(f"the LoRA {file} does not fit {model.name}: {brief(error)}") from error
     pipe.set_adapters(names, [weight for _, weight in loras])
     pipe.fuse_lora()
     pipe.unload_lora_weights()

@@ -1,14 +1,14 @@
 """Finding a model's configs and weights: in the package, a folder, a single file or the Hugging Face hub."""
 
-import json
 import os
 import re
 from collections.abc import Iterable
+from functools import partial
 from hashlib import blake2b
 from pathlib import Path
-from typing import Any
 
 from imgx.errors import UsageError
+from imgx.hub import download, read_config
 from imgx.render.model import Configs, Model
 
 SDXL = "stabilityai/stable-diffusion-xl-base-1.0"
@@ -23,6 +23,7 @@ ALIASES = {
 DEMO = Path(__file__).with_name("demo")
 _SMALL_FILES = ["*.json", "*/*.txt", "*/*.model", "*/*.jinja"]
 _WEIGHTED = ("unet", "transformer", "vae", "text_encoder", "safety_checker")  # parts of components' names
+_download = partial(download, advice="`--model demo` needs no download")
 
 
 def find_model(text: str) -> Model:
@@ -56,7 +57,7 @@ def short_name(model: Model) -> str:
 
 
 def sdxl_configs() -> Configs:
-    return _json(Path(__file__).with_name("sdxl.json"))
+    return read_config(Path(__file__).with_name("sdxl.json"))
 
 
 def fetch(model: Model) -> tuple[Path, Path]:
@@ -71,9 +72,11 @@ def fetch(model: Model) -> tuple[Path, Path]:
     folders = [f"{part}/" if (path / part).is_dir() else "" for part in parts]
 
     if remote:  # half-precision files where there are some, since they are half the download
-        _download(model.name, [f"{folder}*.fp16*.safetensors" for folder in folders if folder], path.name)
-        plain = [folder for folder in folders if not any((path / folder).glob("*.fp16*.safetensors"))]
-        _download(model.name, [f"{f}*model{end}.safetensors" for f in plain for end in ("", "-*-of-*")], path.name)
+        if halves := [f"{folder}*.fp16*.safetensors" for folder in folders if folder]:
+            _download(model.name, halves, revision=path.name)
+        if plain := [folder for folder in folders if not any((path / folder).glob("*.fp16*.safetensors"))]:
+            wholes = [f"{folder}*model{end}.safetensors" for folder in plain for end in ("", "-*-of-*")]
+            _download(model.name, wholes, revision=path.name)
     if missing := [folder for folder in folders if not any((path / folder).glob("*.safetensors"))]:
         raise UsageError(f"{model.name}/{missing[0]} has no .safetensors weights, and imgx loads no pickles")
     return path, path
@@ -108,26 +111,16 @@ def fingerprint(paths: Iterable[Path]) -> str:
     return digest.hexdigest()
 
 
-def _json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    if not isinstance(content, dict):
-        raise UsageError(f"cannot read {path}: it is not a JSON object")
-    return content
-
-
 def _configs(folder: Path) -> Configs:
     if not (folder / "model_index.json").exists():
         raise UsageError(f"{folder} is not a diffusers pipeline: it has no model_index.json")
-    configs = {"model_index": _json(folder / "model_index.json")}
+    configs = {"model_index": read_config(folder / "model_index.json")}
     for part, entry in configs["model_index"].items():
         if isinstance(entry, list) and entry[:1] != [None] and not part.startswith(("_", "tokenizer", "feature_")):
             if entry[0] not in ("diffusers", "transformers", "stable_diffusion", "ideogram4"):
                 raise UsageError(f"{folder}: its {part} needs code from {entry[0]!r}, and imgx runs no remote code")
             home = folder / part if (folder / part).is_dir() else folder
-            configs[part] = _json(home / ("scheduler_config.json" if part == "scheduler" else "config.json"))
+            configs[part] = read_config(home / ("scheduler_config.json" if part == "scheduler" else "config.json"))
     return configs
 
 
@@ -157,21 +150,3 @@ def _checkpoint_configs(file: Path) -> Configs:
     if "ztsnr" in shapes:
         configs["scheduler"] |= {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
     return configs
-
-
-def _download(repo: str, patterns: list[str], revision: str | None = None) -> Path:
-    from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils import disable_progress_bars, logging
-
-    logging.set_verbosity_error()
-    if not os.isatty(2):
-        disable_progress_bars()
-    try:
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns)) if patterns else Path()
-    except errors.GatedRepoError:
-        cause = f"it is gated. Accept its terms at https://huggingface.co/{repo}, then run `hf auth login`"
-    except errors.RepositoryNotFoundError:
-        cause = "it is neither a folder here nor a model on the hub. Check the name; if it is private, `hf auth login`"
-    except (OSError, errors.HFValidationError) as error:
-        cause = f"{str(error).splitlines()[0]} Check the network and `hf auth login`, or give --model a local folder"
-    raise UsageError(f"cannot get {repo}: {cause}. `--model demo` needs no download")

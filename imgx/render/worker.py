@@ -18,7 +18,7 @@ from pathlib import Path
 
 import msgspec
 
-from imgx.errors import ImgxError
+from imgx.errors import ImgxError, brief
 from imgx.render.wire import HEARTBEAT, Report
 
 
@@ -52,7 +52,7 @@ class Line:
             if isinstance(error, ImgxError):
                 self.send(Report("fatal", str(error), error.status))
             else:
-                self.send(Report("crash", f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"))
+                self.send(Report("crash", f"{type(error).__name__}: {brief(error)}"))
             os._exit(1)
 
     def _listen(self) -> None:

@@ -33,9 +33,7 @@ def train_drafter(settings: DrafterTraining) -> dict[str, Any] | None:
         target = Target(job.load_model(), job.serving, drafter.config.target_layer_ids)
         objective = DraftLoss(drafter.to(job.accelerator.device), target, settings.anchors)
         job.fit(objective)
-        job.output.publish(
-            lambda folder: save_drafter(drafter, folder, job.stored_dtype), {"target": job.output.recipe["model"]}
-        )
+        job.output.publish(lambda folder: save_drafter(drafter, folder, job.stored_dtype))
         tokens, greedy, checks, confidence_error, *accepted = job.held_out_sum(objective.measure)
         return job.report(
             accept_length=tokens / checks,

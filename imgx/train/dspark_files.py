@@ -1,18 +1,17 @@
 """Drafters on disk: reading DFlash and DSpark checkpoints, and writing the layout that SGLang loads."""
 
 import copy
-import json
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, Qwen3Config
 
 from imgx.errors import UsageError
+from imgx.hub import download, read_config
 from imgx.train.dspark import Drafter
 from imgx.train.settings import NEW_DRAFTER, DrafterTraining
 
@@ -96,22 +95,15 @@ def save_drafter(drafter: Drafter, folder: Path, dtype: torch.dtype) -> None:
 
 def _read(source: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The configuration, with its nested drafter fields lifted to the top, and the drafter's own weights."""
-    folder = Path(source if Path(source).exists() else _download(source))
+    folder = Path(source) if Path(source).exists() else download(source, ["*.json", "*.safetensors"])
     if not folder.is_dir():
         raise ValueError("it is a file; name the folder that holds config.json and the weights")
-    found = json.loads((folder / "config.json").read_bytes())
+    found = read_config(folder / "config.json")
     found |= (found.get("dflash_config") or {}) | (found.get("dspark_config") or {})
     if not (files := sorted(folder.glob("*.safetensors"))):
         raise ValueError("it has no .safetensors file")
     weights = {name.removeprefix("model."): w for file in files for name, w in load_file(file).items()}
     return found, {name: w for name, w in weights.items() if not name.startswith(("embed_tokens.", "lm_head."))}
-
-
-def _download(name: str) -> str:
-    try:
-        return snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
-    except Exception as error:  # the Hub's errors and those of its HTTP client share no other base
-        raise ValueError(f"it is not a folder, and could not be fetched from Hugging Face: {error}") from error
 
 
 def _config(found: dict[str, Any], settings: DrafterTraining, rank: int) -> Qwen3Config:

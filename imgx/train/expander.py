@@ -28,16 +28,15 @@ def train_expander(settings: ExpanderTraining) -> dict[str, Any] | None:
         loss, right, tokens = job.held_out_sum(objective.measure)
         with student.disable_adapter():
             loss_before = job.held_out_sum(objective.measure)[0]
-        base = job.output.recipe["model"]
 
         def write(folder: Path) -> None:
-            student.active_peft_config.base_model_name_or_path = base
+            student.active_peft_config.base_model_name_or_path = job.output.recipe["model"]
             student.save_pretrained(folder / "adapter" if settings.merge else folder, save_embedding_layers=False)
             if settings.merge:
                 student.merge_and_unload().to(job.stored_dtype).save_pretrained(folder)
                 job.serving.tokenizer.save_pretrained(folder)
 
-        job.output.publish(write, {"base": base})
+        job.output.publish(write)
         return job.report(
             loss=loss / tokens,
             loss_before=loss_before / tokens,

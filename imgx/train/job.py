@@ -17,8 +17,8 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from imgx.errors import ImgxError, UsageError
 from imgx.expand.chat import Chat, loading
 from imgx.expand.engine import Setup
+from imgx.expand.marker import tuned_base
 from imgx.expand.models import fetched
-from imgx.expand.prompt import tuned_base
 from imgx.train.examples import Example, Serving, digest, encode_all, split
 from imgx.train.loop import fit
 from imgx.train.output import Output

@@ -17,11 +17,11 @@ from safetensors.torch import load_file, save_file
 from tqdm import tqdm
 
 from imgx.errors import ImgxError, UsageError
+from imgx.expand.marker import MARKER, write_marker
 from imgx.expand.models import model_name
 from imgx.train.settings import FREE_ON_RESUME, Training
 
 VERSION = 1
-MARKER = "imgx.json"
 
 
 class Output:
@@ -116,7 +116,7 @@ class Output:
             save_file(tensors, stage / self.file.name, {"imgx": header})
             _move(stage / self.file.name, self.file)
 
-    def publish(self, write: Callable[[Path], None], marker: dict[str, Any]) -> None:
+    def publish(self, write: Callable[[Path], None]) -> None:
         """Replace the finished files with those that `write` makes. The user's own files stay."""
         if not self.main:
             return
@@ -124,7 +124,7 @@ class Output:
         with self._staging() as stage:
             write(stage)
             for folder in (stage, *(path for path in stage.iterdir() if path.is_dir())):
-                (folder / MARKER).write_text(json.dumps({"version": VERSION, "kind": self.kind, **marker}) + "\n")
+                write_marker(folder, self.kind, self.recipe["model"])
             names = [str(path.relative_to(stage)) for path in stage.rglob("*") if path.is_file()]
             for name in json.loads(listing.read_bytes()) if listing.exists() else []:
                 (self.folder / name).unlink(missing_ok=True)

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from imgx.errors import UsageError
 from imgx.expand.faithful import faults
 from imgx.expand.grammar import ebnf, scene_grammar, standard_schema
+from imgx.expand.marker import tuned_base
 from imgx.expand.pins import pinned_schema, strays
-from imgx.expand.prompt import frame, prompt_ids, tuned_base, worked_examples
+from imgx.expand.prompt import frame, prompt_ids, worked_examples
 from imgx.expand.reply import elements, parse_reply, reply_text
 from imgx.resources import PROMPTS
 from imgx.scenes.reader import read_rows

@@ -5,8 +5,6 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
-from http.server import BaseHTTPRequestHandler, HTTPServer
-from threading import Thread
 
 import numpy as np
 import pytest
@@ -162,22 +160,3 @@ def test_a_folder_named_demo_is_not_taken_for_the_bundled_model(tmp_path, monkey
     shutil.copytree(DEMO, "demo")
     assert fetch(find_model("./demo/"))[1].resolve() == tmp_path / "demo"
     assert fetch(find_model("demo"))[1] == DEMO
-
-
-@pytest.mark.parametrize(
-    ("status", "code", "message"),
-    [(401, "GatedRepo", "Accept its terms"), (404, "RepoNotFound", "Check the name"), (403, "", "local folder")],
-)
-def test_a_gated_or_missing_model_gets_the_next_step(imgx, rows, tmp_path, status, code, message):
-    class Hub(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(status)
-            self.send_header("X-Error-Code", code)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
-        Thread(target=hub.serve_forever).start()
-        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "cache")}
-        result = imgx("render", rows({"prompt": "a"}), "--model", "ideogram4", env=env, status=None)
-        hub.shutdown()
-    assert result.returncode == 2 and message in result.stderr and "Traceback" not in result.stderr

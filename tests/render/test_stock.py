@@ -37,24 +37,26 @@ def test_every_sampler(imgx, rows, tmp_path, demo, layout):
     assert min(scores.values()) >= 55, scores
 
 
+@pytest.mark.parametrize("loras", [{}, {"one": 1.0, "two": -0.5}], ids=["plain", "two LoRAs"])
 @pytest.mark.parametrize("family", ["sd", "flux", "ideogram4", "ideogram46"])
-def test_each_family_with_loras_on_three_uneven_bands(imgx, rows, tmp_path, family):
+def test_each_family_on_three_uneven_bands(imgx, rows, tmp_path, family, loras):
     pipe = pipelines.build(family, tmp_path / "model")
-    for seed in (1, 2):
-        pipelines.write_lora(pipe, tmp_path / f"{seed}.safetensors", seed)
+    flags = ["--model", "model", "--res", "64x80", "--steps", 3, "--direct"]
+    for seed, (name, weight) in enumerate(loras.items(), 1):
+        pipelines.write_lora(pipe, tmp_path / f"{name}.safetensors", seed)
+        flags += ["--lora", f"{name}.safetensors:{weight}"]
     caption = scene([("a red circle", (0, 0, 500, 500))])
     inputs = [{"prompt": PROMPT, "guidance": 3}, {"prompt": PROMPT}]
     inputs += [{"prompt": PROMPT, "scene": caption}] * family.startswith("ideogram")
-    size = ("--res", "64x80", "--steps", 3, "--direct")
-    loras = ("--lora", "1.safetensors", "--lora", "2.safetensors:-0.5")
-    result = imgx("render", rows(*inputs), "--model", "model", *size, *loras, *SYNC, *LAYOUTS["3 uneven patches"])
+    result = imgx("render", rows(*inputs), *flags, *SYNC, *LAYOUTS["3 uneven patches"])
     assert result.stderr.count("licence") == (family != "sd")
 
     records = read_folder(tmp_path / "out")
-    assert psnr(records[0]["image"], pipelines.stock_image(pipe, records[0])) < 45
-    for seed in (1, 2):
-        pipe.load_lora_weights(tmp_path, weight_name=f"{seed}.safetensors", adapter_name=f"n{seed}")
-    pipe.set_adapters(["n1", "n2"], [1.0, -0.5])
+    if loras:
+        assert psnr(records[0]["image"], pipelines.stock_image(pipe, records[0])) < 45
+        for name in loras:
+            pipe.load_lora_weights(tmp_path, weight_name=f"{name}.safetensors", adapter_name=name)
+        pipe.set_adapters(list(loras), list(loras.values()))
     for record in records:
         text = canonical_text(caption) if record["scene"] else None
         assert psnr(record["image"], pipelines.stock_image(pipe, record, text)) >= 55

@@ -40,14 +40,15 @@ from xgrammar.contrib.hf import LogitsProcessor
 from benchmarks.teacher import lessons
 from imgx.expand import sglang_engine
 from imgx.expand.chat import Chat
-from imgx.expand.choice import Options, choose, gpu_memory
+from imgx.expand.choice import Options, choose
 from imgx.expand.engine import TOP_K, Engine, Reply, Request, Setup
 from imgx.expand.grammar import ebnf
 from imgx.expand.loop import Policy, Tally, Way, expand_rows
+from imgx.expand.marker import tuned_base
 from imgx.expand.models import fetched
-from imgx.expand.prompt import tuned_base
 from imgx.expand.replicas import Replicas, last_words
 from imgx.expand.transformers_engine import Batch, grammar_compiler, load_model
+from imgx.gpus import gpu_memory
 from imgx.scenes.reader import read_rows
 from imgx.scenes.row import Row
 

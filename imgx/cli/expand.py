@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from imgx.cli.options import DEFAULT_SCENES, Source, job_options, parse_aspect, print_rows, read_input
+from imgx.cli.params import FiniteRange
 from imgx.cli.streams import say
 from imgx.scenes import limits
 from imgx.scenes.row import Row
@@ -28,12 +29,6 @@ def _parse_pairs(ctx: click.Context, param: click.Parameter, pairs: tuple[str, .
     return arguments
 
 
-def _not_nan(ctx: click.Context, param: click.Parameter, value: float) -> float:
-    if value != value:
-        raise click.BadParameter("must be a number")
-    return value
-
-
 @click.command(context_settings={"show_default": True})
 @click.option("-o", "--output", type=click.Path(path_type=Path), help=f"Default: {DEFAULT_SCENES}.")
 @click.option("--model", metavar="ID|DIR", help="A preset, Hub id or folder. Default: one that fits the machine.")
@@ -46,12 +41,10 @@ def _not_nan(ctx: click.Context, param: click.Parameter, value: float) -> float:
 @click.option("--tp", type=click.IntRange(1, 1024), default=1, help="GPUs for each replica.")
 @click.option("--concurrency", type=click.IntRange(1, 1024), help="Scenes that each replica writes at once.")
 @click.option("--aspect", metavar="W:H", callback=parse_aspect, help="The frame, for rows that give none.")
-@click.option("--temperature", type=click.FloatRange(0, 2), default=0.7, callback=_not_nan)
+@click.option("--temperature", type=FiniteRange(0, 2), default=0.7)
 @click.option("--seed", type=click.IntRange(0, limits.SEED), metavar="N", default=0)
 @click.option("--attempts", type=click.IntRange(1, 5), default=5, help="The most tries for a row.")
-@click.option(
-    "--timeout", type=click.FloatRange(0.1, 86400), default=600, callback=_not_nan, help="Seconds of silence to allow."
-)
+@click.option("--timeout", type=FiniteRange(0.1, 86400), default=600, help="Seconds of silence to allow.")
 @click.option(
     "--sglang-arg", "sglang_args", metavar="NAME=VALUE", multiple=True, callback=_parse_pairs, help="For sglang.Engine."
 )
@@ -79,9 +72,10 @@ def _run(
 ) -> None:
     from imgx.cli.report import Reporter
     from imgx.dataset.scene_file import SceneFile
-    from imgx.expand.choice import Options, choose, gpu_memory
+    from imgx.expand.choice import Options, choose
     from imgx.expand.loop import Policy, Tally, expand_rows
     from imgx.expand.marker import tuned_base
+    from imgx.gpus import gpu_memory
 
     setup = choose(Options(**options), [] if options["url"] else gpu_memory())
     writer = {"model": setup.model} | ({"adapter": setup.adapter} if setup.adapter else {})

@@ -12,13 +12,14 @@ import gc
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
 
+from imgx.cli.params import Command, stacked
 from imgx.cli.streams import emit, say, say_notes
 from imgx.errors import UsageError
 from imgx.scenes import settings
@@ -68,7 +69,7 @@ def _parse_shard(ctx: click.Context, param: click.Parameter, value: str | None) 
 files_argument = click.argument("files", nargs=-1, metavar="[FILE]...", type=click.Path(allow_dash=True))
 format_option = click.option("--input-format", type=click.Choice(FORMATS), help="Default: by the file's extension.")
 column_option = click.option("--column", metavar="NAME", help="The prompt's column. Default: prompt, caption or text.")
-_JOB_OPTIONS = (
+_job_options = stacked(
     files_argument,
     format_option,
     column_option,
@@ -79,7 +80,7 @@ _JOB_OPTIONS = (
 )
 
 
-def job_options(command: Callable[..., Any]) -> Callable[..., Any]:
+def job_options(command: Command) -> Command:
     """Add FILE... and the shared options. The command receives `source`, `overwrite` and `dry_run`."""
 
     @functools.wraps(command)
@@ -87,10 +88,7 @@ def job_options(command: Callable[..., Any]) -> Callable[..., Any]:
         source = Source(*(options.pop(name) for name in ("files", "input_format", "column", "limit", "shard")))
         return command(*args, source=source, **options)
 
-    decorated: Callable[..., Any] = gathered
-    for option in reversed(_JOB_OPTIONS):
-        decorated = option(decorated)
-    return decorated
+    return _job_options(gathered)
 
 
 def input_files(source: Source, default: Path | None = None) -> tuple[str, ...]:

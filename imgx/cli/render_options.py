@@ -1,12 +1,12 @@
 """The options of `imgx render`."""
 
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
+from imgx.cli.params import FiniteRange, stacked
 from imgx.render.samplers import DIFFUSION
 from imgx.scenes import limits
 
@@ -21,12 +21,6 @@ def _res(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple
     if not all(1 <= side <= limits.IMAGE_SIDE for side in sides):
         raise click.BadParameter(f"must be N or WxH, from 1 to {limits.IMAGE_SIDE} pixels a side")
     return sides
-
-
-def _guidance(ctx: click.Context, param: click.Parameter, value: float | None) -> float | None:
-    if value is not None and not 0 <= value <= 1000:
-        raise click.BadParameter("must be from 0 to 1000")
-    return value
 
 
 def _text(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
@@ -51,7 +45,7 @@ def _choice(*choices: str) -> dict[str, Any]:
 
 
 option = click.option
-_OPTIONS = (
+render_options = stacked(
     option("-o", "--output", type=click.Path(path_type=Path), help="The folder. Default: outputs/MODEL-WxH."),
     option(
         "--model",
@@ -64,7 +58,7 @@ _OPTIONS = (
     option("--direct", is_flag=True, default=None, help="Sample at full size, with no cascade. Subjects may repeat."),
     option("--sampler", metavar="NAME", help=f"{', '.join(DIFFUSION)}. Default: the model's own."),
     option("--steps", **_number(1, limits.STEPS), help="Default: the model's usual number."),
-    option("--guidance", type=float, metavar="G", callback=_guidance, help="Default: the model's usual strength."),
+    option("--guidance", type=FiniteRange(0, 1000), metavar="G", help="Default: the model's usual strength."),
     option("--negative", metavar="TEXT", callback=_text, help="What to steer away from."),
     option("--seed", **_number(0, limits.SEED), default=0, help="Each image's seed comes from this and its id."),
     option("--count", **_number(1, 20_000_000), default=1, help="Images for each row."),
@@ -102,9 +96,3 @@ _OPTIONS = (
     ),
     option("--rendezvous", metavar="HOST:PORT", callback=_address, help="Node 0's address, with --nnodes."),
 )
-
-
-def render_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    for decorate in reversed(_OPTIONS):
-        command = decorate(command)
-    return command

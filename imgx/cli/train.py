@@ -1,16 +1,15 @@
 """`imgx train`: fit an expander to a teacher's scenes, and a drafter to an expander's."""
 
 import json
-import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
+from imgx.cli.params import Decorator, FiniteRange, stacked
+from imgx.cli.streams import say
 from imgx.train.settings import NEW_DRAFTER, DrafterTraining, ExpanderTraining
 
-Command = Callable[..., None]
 POSITIVE = click.IntRange(min=1)
 BATCH = click.IntRange(1, 65536)
 
@@ -23,16 +22,8 @@ def train() -> None:
     """
 
 
-def _finite(_context: click.Context, _option: click.Parameter, value: float) -> float:
-    if not math.isfinite(value):
-        raise click.BadParameter(f"{value} is not a finite number.")
-    return value
-
-
-def _training_options(
-    defaults: type[ExpanderTraining | DrafterTraining], model_help: str
-) -> Callable[[Command], Command]:
-    options = [
+def _training_options(defaults: type[ExpanderTraining | DrafterTraining], model_help: str) -> Decorator:
+    return stacked(
         click.argument("scenes", nargs=-1, required=True),
         click.option("--model", required=True, metavar="ID|DIR", help=model_help),
         click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="Folder for the result."),
@@ -41,16 +32,14 @@ def _training_options(
         click.option("--batch-size", type=BATCH, default=defaults.batch_size, help="Scenes a step, over all GPUs."),
         click.option(
             "--learning-rate",
-            type=click.FloatRange(0, min_open=True),
+            type=FiniteRange(0, min_open=True),
             default=defaults.learning_rate,
-            callback=_finite,
             help="The schedule's peak.",
         ),
         click.option(
             "--holdout",
-            type=click.FloatRange(0, 1, min_open=True, max_open=True),
+            type=FiniteRange(0, 1, min_open=True, max_open=True),
             default=defaults.holdout,
-            callback=_finite,
             help="Share of the prompts to keep for the final figures.",
         ),
         click.option("--seed", type=click.IntRange(0, 2**63 - 1), default=defaults.seed, help="For weights and order."),
@@ -62,14 +51,7 @@ def _training_options(
         ),
         click.option("--save-every", type=POSITIVE, default=defaults.save_every, help="Steps between checkpoints."),
         click.option("--overwrite", is_flag=True, help="Train afresh, whatever checkpoint the folder holds."),
-    ]
-
-    def decorate(command: Command) -> Command:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
+    )
 
 
 def _print(figures: dict[str, Any] | None) -> None:
@@ -85,10 +67,10 @@ def expander(**options: Any) -> None:
     """Teach a student the style of the SCENES that `imgx expand` got from a teacher."""
     from imgx.train.expander import train_expander
 
-    _print(train_expander(ExpanderTraining(**options)))
+    _print(train_expander(ExpanderTraining(**options), say))
 
 
-def _shape_option(name: str, least: int, most: int, text: str) -> Callable[[Command], Command]:
+def _shape_option(name: str, least: int, most: int, text: str) -> Decorator:
     default = f"{NEW_DRAFTER[name.replace('-', '_')]}, or that of --init"
     return click.option(f"--{name}", type=click.IntRange(least, most), show_default=default, help=text)
 
@@ -104,4 +86,4 @@ def drafter(**options: Any) -> None:
     """Fit a DSpark drafter to the SCENES that `imgx expand` got from the target."""
     from imgx.train.drafter import train_drafter
 
-    _print(train_drafter(DrafterTraining(**options)))
+    _print(train_drafter(DrafterTraining(**options), say))

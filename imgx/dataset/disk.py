@@ -1,5 +1,6 @@
-"""Writes that leave a whole file or the old one."""
+"""Writes that leave a whole file or the old one, and the lock that keeps a second writer out."""
 
+import fcntl
 import os
 import shutil
 from collections.abc import Iterator
@@ -7,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from imgx.errors import ImgxError
+from imgx.errors import ImgxError, UsageError
 
 
 @contextmanager
@@ -47,3 +48,19 @@ def append(descriptor: int, line: bytes) -> None:
     except BaseException:
         os.ftruncate(descriptor, size)
         raise
+
+
+def locked(path: Path, output: Path) -> int:
+    """Open `path` for appending, with a lock on `output` that the kernel ends when the file or the process does."""
+    descriptor = -1
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if descriptor >= 0:
+            os.close(descriptor)
+        busy = isinstance(error, BlockingIOError)
+        cause = "another imgx run is writing it; wait for that, or use another -o" if busy else error.strerror
+        raise UsageError(f"cannot write {output}: {cause}") from None
+    return descriptor

@@ -4,7 +4,6 @@ The first line is the header, with the version and the settings. Each later line
 a key wins. A line counts only once its newline is written.
 """
 
-import fcntl
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from imgx.dataset.disk import append, writing
+from imgx.dataset.disk import append, locked, writing
 from imgx.errors import UsageError
 
 VERSION = 1
@@ -56,16 +55,7 @@ class Journal:
         self._descriptor = -1
 
     def lock(self, output: Path) -> None:
-        """The kernel holds the lock, so it ends with the process however that ends."""
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            self.close()
-            busy = isinstance(error, BlockingIOError)
-            cause = "another imgx run is writing it; wait for that, or use another -o" if busy else error.strerror
-            raise UsageError(f"cannot write {output}: {cause}") from None
+        self._descriptor = locked(self.path, output)
 
     def load(self, skip_damaged: bool = False) -> "Journal":
         whole = 0

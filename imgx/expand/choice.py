@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from imgx.errors import UsageError
@@ -38,16 +37,7 @@ class Options:
     sglang_args: dict[str, Any] = field(default_factory=dict)
 
 
-def gpu_memory() -> list[float]:
-    """The GiB of each visible GPU. torch takes seconds to import, so it is asked only where there is a driver."""
-    if not any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")):
-        return []
-    import torch
-
-    return [torch.cuda.get_device_properties(n).total_memory / 2**30 for n in range(torch.cuda.device_count())]
-
-
-def choose(options: Options, cards: list[float]) -> Setup:
+def choose(options: Options, cards: list[int]) -> Setup:
     """`cards` is what `gpu_memory` returns."""
     engine = options.engine
     if engine == "auto":
@@ -66,7 +56,7 @@ def choose(options: Options, cards: list[float]) -> Setup:
     if gpus % options.tp:
         raise UsageError(f"--gpus {gpus} is not a multiple of --tp {options.tp}")
     model = options.model or adapter_base(options.adapter) or drafter_target(options.draft)
-    preset = preset_for(model or (default_model(min(cards[:gpus]), options.tp) if cards else CPU_MODEL))
+    preset = preset_for(model or (default_model(min(cards[:gpus]) / 2**30, options.tp) if cards else CPU_MODEL))
     return Setup(
         model=model_name(preset.model),
         adapter=options.adapter and model_name(options.adapter),

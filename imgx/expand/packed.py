@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import AttentionInterface, PreTrainedModel
 
+from imgx.parallel.bands import ceil_div
+
 _GROWTH = 64  # slots are as long as the longest row, rounded up to this, because a slice of them would be copied
 
 
@@ -87,7 +89,7 @@ class PackedModel:
                 tokens += [(token, slot, self._lengths[slot] + n) for n, token in enumerate(chunk[:-1])]
             self._lengths[slot] += len(chunk)
         if not 0 <= self._width - max(self._lengths) < 2 * _GROWTH:
-            self._width = -(-max(self._lengths) // _GROWTH) * _GROWTH
+            self._width = ceil_div(max(self._lengths), _GROWTH) * _GROWTH
         device, width = self.model.device, self._width
         ids, slots, offsets = torch.tensor(tokens, device=device).T
         shared = torch.tensor(self._shared, device=device)[slots]

@@ -19,11 +19,11 @@ from threading import Thread
 from typing import Self
 
 import msgspec
-import psutil
 
 from imgx.errors import ImgxError, UsageError
 from imgx.expand.engine import Reply, Request, Setup
 from imgx.expand.worker import Event
+from imgx.processes import group_members, wait_until_gone
 
 _MOST_RESTARTS = 4  # with no reply between them
 _SUSPECT = 2  # a request that was under way at this many crashes is run alone
@@ -65,9 +65,7 @@ class Replica:
         self.kill()
         self._outbox.put(None)
         self.process.wait()
-        deadline = time.monotonic() + 60
-        while _group_lives(self.process.pid) and time.monotonic() < deadline:
-            time.sleep(0.02)
+        wait_until_gone(group_members(self.process.pid))
         with self._log as log:
             log.seek(max(log.seek(0, os.SEEK_END) - 2**16, 0))
             return last_words(log.read().decode(errors="replace"))
@@ -193,12 +191,3 @@ def visible_gpus(number: int, tp: int) -> dict[str, str]:
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     mine = range(number * tp, (number + 1) * tp)
     return {"CUDA_VISIBLE_DEVICES": ",".join(listed.split(",")[n].strip() if listed else str(n) for n in mine)}
-
-
-def _group_lives(group: int) -> bool:
-    """A zombie holds nothing, and in a container may never be reaped."""
-    for process in psutil.process_iter():
-        with suppress(psutil.Error, OSError):
-            if os.getpgid(process.pid) == group and (process.status() != "zombie" or process.num_threads() > 1):
-                return True
-    return False

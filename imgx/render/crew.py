@@ -19,6 +19,7 @@ import msgspec
 import psutil
 
 from imgx.errors import ImgxError, UsageError
+from imgx.processes import wait_until_gone
 from imgx.render.wire import HEARTBEAT, Report, Setup
 
 STUCK = 10  # workers that answer but get nothing done are given this many times as long as silent ones
@@ -95,9 +96,7 @@ class Crew:
         self.selector.close()
         for connection in (self.server, *(worker.socket for worker in self.workers)):
             connection.close()
-        deadline = time.monotonic() + 30  # a GPU is free only once its process has gone
-        while any(map(_alive, processes)) and time.monotonic() < deadline:
-            time.sleep(0.005)
+        wait_until_gone(processes)
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def send(self, worker: Worker, message: object) -> None:
@@ -209,16 +208,8 @@ class Crew:
         return defaults | inherited | forced
 
 
-def _alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
-
-
 def _ending(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
-    return f"was killed by {signal.Signals(-status).name}" + ", perhaps for lack of memory" * (
-        status == -signal.SIGKILL
-    )
+    guess = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
+    return f"was killed by {signal.Signals(-status).name}{guess}"

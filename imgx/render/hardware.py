@@ -1,21 +1,16 @@
 """The devices that a job will run on, found without importing torch in this process."""
 
-import json
 import os
 import re
 import shutil
 import subprocess
-import sys
 from dataclasses import dataclass
-from importlib.metadata import version
 
 import psutil
 
 from imgx.errors import UsageError
+from imgx.gpus import gpu_memory
 
-_PROBE = (
-    "import torch; print([torch.cuda.get_device_properties(i).total_memory for i in range(torch.cuda.device_count())])"
-)
 # Round figures, of which only the ratios matter: bytes a second between workers.
 LINKS = {"NVLink": 100e9, "PCIe": 6e9, "the network": 3e9, "loopback": 2e9}
 
@@ -37,7 +32,7 @@ class Hardware:
 
 
 def find_hardware(device: str, gpus: int | None, nodes: int = 1, dry_run: bool = False) -> Hardware:
-    cards = [] if device == "cpu" else _cards()
+    cards = [] if device == "cpu" else gpu_memory()
     if device == "cpu" or (device == "auto" and not cards and gpus is None):
         workers = gpus or 1
         link = "loopback" if nodes == 1 else "the network"
@@ -60,18 +55,6 @@ def _threads(workers: int) -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     cores = min(allowed, psutil.cpu_count(logical=False) or allowed) if allowed > 4 else allowed
     return max(cores // workers, 1)
-
-
-def _cards() -> list[int]:
-    """Each visible GPU's memory."""
-    if version("torch").endswith("+cpu"):
-        return []
-    probe = subprocess.run(
-        [sys.executable, "-P", "-c", _PROBE], capture_output=True, text=True, stdin=subprocess.DEVNULL
-    )
-    if probe.returncode:
-        raise UsageError(f"CUDA does not start: {probe.stderr.strip().splitlines()[-1:]}. --device cpu runs without it")
-    return json.loads(probe.stdout.splitlines()[-1])
 
 
 def _has_nvlink() -> bool:

@@ -1,5 +1,6 @@
 """Fitting a DSpark drafter to a frozen target, and measuring what the engine would accept of its drafts."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,9 +21,9 @@ SLOT_DECAY = 4.0  # a late slot counts only when all before it are accepted, so 
 MOST_LOGITS = 2**27  # held at once: half a gigabyte in float32
 
 
-def train_drafter(settings: DrafterTraining) -> dict[str, Any] | None:
+def train_drafter(settings: DrafterTraining, say: Callable[[str], None]) -> dict[str, Any] | None:
     """Train, write the folder, and return the held-out figures (in the main process only)."""
-    with open_job(settings, "drafter") as job:
+    with open_job(settings, "drafter", say) as job:
         for warning in other_writers(job.writers, settings.model):
             job.output.say(warning)
         torch.manual_seed(settings.seed)

@@ -1,6 +1,7 @@
 """Distilling a teacher's scenes into a student with LoRA."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,9 @@ ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj"}
 MLP = {"gate_proj", "up_proj", "down_proj"}
 
 
-def train_expander(settings: ExpanderTraining) -> dict[str, Any] | None:
+def train_expander(settings: ExpanderTraining, say: Callable[[str], None]) -> dict[str, Any] | None:
     """Train, write the folder, and return the held-out figures (in the main process only)."""
-    with open_job(settings, "expander") as job:
+    with open_job(settings, "expander", say) as job:
         student = add_lora(job.load_model(), settings.rank)
         objective = ReplyLoss(student)
         job.fit(objective)

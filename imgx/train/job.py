@@ -86,7 +86,7 @@ class Job:
 
 
 @contextmanager
-def open_job(settings: Training, kind: str) -> Iterator[Job]:
+def open_job(settings: Training, kind: str, say: Callable[[str], None]) -> Iterator[Job]:
     """Everything that can be refused is refused here, before any weights load."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -96,7 +96,7 @@ def open_job(settings: Training, kind: str) -> Iterator[Job]:
     accelerator = Accelerator(cpu=not cuda, mixed_precision="no")
     best = "bfloat16" if cuda and torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
     dtype = getattr(torch, best if settings.dtype == "auto" else settings.dtype)
-    output = Output(settings, kind, accelerator.is_main_process)
+    output = Output(settings, kind, accelerator.is_main_process, say)
     with output.claimed():
         folder = _model_folder(settings.model)
         serving = Serving(Chat(folder), tuned=kind == "expander" or tuned_base(folder) is not None)

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -11,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
-from tqdm import tqdm
 
+from imgx.dataset.disk import locked
 from imgx.errors import ImgxError, UsageError
 from imgx.expand.marker import MARKER, write_marker
 from imgx.expand.models import model_name
@@ -27,8 +25,9 @@ VERSION = 1
 class Output:
     """Every process reads the folder. Only the `main` one writes to it, or to stderr."""
 
-    def __init__(self, settings: Training, kind: str, main: bool) -> None:
+    def __init__(self, settings: Training, kind: str, main: bool, say: Callable[[str], None]) -> None:
         self.settings, self.kind, self.main = settings, kind, main
+        self.say = say if main else lambda message: None
         self.folder = settings.output
         self.state = self.folder / ".imgx" / f"train-{kind}"
         self.file = self.state / "checkpoint.safetensors"
@@ -39,10 +38,6 @@ class Output:
                 if Path(source).resolve().is_relative_to(self.folder.resolve()):
                     raise UsageError(f"-o {self.folder} would be written over --{name} {source}: choose another folder")
 
-    def say(self, message: str) -> None:
-        if self.main:
-            tqdm.write(message, file=sys.stderr)
-
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Keep other runs out. A folder that holds anything but this kind of training is never touched."""
@@ -51,18 +46,8 @@ class Output:
             return
         if not self.state.is_dir() and self.folder.exists() and (self.folder.is_file() or any(self.folder.iterdir())):
             raise UsageError(f"{self.folder} holds something that `imgx train {self.kind}` did not write: change -o")
-        lock = FileLock(self.state / "lock", timeout=0)
-        try:
-            self.state.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise UsageError(f"another training is writing to {self.folder}") from None
-        except OSError as error:
-            raise UsageError(f"cannot write to {self.folder}: {error.strerror}") from error
-        try:
+        with open(locked(self.state / "lock", self.folder)):
             yield
-        finally:
-            lock.release()
 
     def check(self, scenes_digest: str) -> None:
         """Refuse to go on from a checkpoint that was made in another way."""

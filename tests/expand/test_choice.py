@@ -8,45 +8,47 @@ from imgx.expand.engine import Setup
 from imgx.expand.models import fetched
 from imgx.expand.replicas import visible_gpus
 
+GIB = 2**30
+
 
 @pytest.mark.parametrize(("gib", "size"), [(22.0, "4"), (31.4, "4"), (39.4, "8"), (79.2, "14"), (178.0, "14")])
 def test_the_default_pair_fits_the_card(gib, size):
-    setup = choose(Options(), [gib])
+    setup = choose(Options(), [gib * GIB])
     assert (setup.engine, setup.speculate, setup.model) == ("sglang", "dspark", f"Qwen/Qwen3-{size}B")
     assert setup.draft == f"deepseek-ai/dspark_qwen3_{size}b_block7"
     assert setup.model in setup.describe() and setup.draft in setup.describe()
 
 
 def test_the_layout_does_not_change_the_default_model():
-    setups = [choose(Options(gpus=gpus, tp=tp), [22.0] * 8) for gpus, tp in [(None, 1), (8, 1), (8, 4), (None, 2)]]
+    setups = [choose(Options(gpus=gpus, tp=tp), [22 * GIB] * 8) for gpus, tp in [(None, 1), (8, 1), (8, 4), (None, 2)]]
     assert [(setup.replicas, setup.tp) for setup in setups] == [(1, 1), (8, 1), (2, 4), (1, 2)]
     assert len({setup.model for setup in setups}) == 1
 
 
 def test_presets_bring_their_own_speculation_and_other_models_none():
-    assert choose(Options(model="fal"), [80.0]).sglang_args == {"speculative_dspark_block_size": 8}
-    assert choose(Options(model="qwen3.6-35b"), [80.0]).speculate == "mtp"
-    assert choose(Options(model="qwen3.6-35b", speculate="dflash"), [80.0]).draft.endswith("DFlash")
-    assert choose(Options(model="qwen3-4b", speculate="none"), [80.0]).draft is None
-    assert choose(Options(model="someone/model"), [80.0]).speculate == "none"
+    assert choose(Options(model="fal"), [80 * GIB]).sglang_args == {"speculative_dspark_block_size": 8}
+    assert choose(Options(model="qwen3.6-35b"), [80 * GIB]).speculate == "mtp"
+    assert choose(Options(model="qwen3.6-35b", speculate="dflash"), [80 * GIB]).draft.endswith("DFlash")
+    assert choose(Options(model="qwen3-4b", speculate="none"), [80 * GIB]).draft is None
+    assert choose(Options(model="someone/model"), [80 * GIB]).speculate == "none"
 
 
 def test_a_trained_drafter_names_its_target(tmp_path):
     (tmp_path / "imgx.json").write_text(json.dumps({"version": 1, "kind": "drafter", "target": "someone/model"}))
-    assert choose(Options(draft=str(tmp_path)), [80.0]).model == "someone/model"
+    assert choose(Options(draft=str(tmp_path)), [80 * GIB]).model == "someone/model"
 
 
 @pytest.mark.parametrize(
     ("options", "cards", "message"),
     [
         ({"gpus": 8}, [], "sees 0 GPUs"),
-        ({"tp": 2}, [80.0], "sees 1 GPUs"),
-        ({"gpus": 3, "tp": 2}, [80.0] * 4, "not a multiple"),
-        ({}, [11.0], "wants 19 GiB"),
+        ({"tp": 2}, [80 * GIB], "sees 1 GPUs"),
+        ({"gpus": 3, "tp": 2}, [80 * GIB] * 4, "not a multiple"),
+        ({}, [11 * GIB], "wants 19 GiB"),
         ({"draft": "someone/drafter"}, [], "--draft is for --engine sglang"),
-        ({"speculate": "mtp", "engine": "transformers"}, [80.0], "--speculate is for"),
-        ({"speculate": "dflash"}, [80.0], "no dflash drafter"),
-        ({"speculate": "none", "draft": "someone/drafter"}, [80.0], "takes no --draft"),
+        ({"speculate": "mtp", "engine": "transformers"}, [80 * GIB], "--speculate is for"),
+        ({"speculate": "dflash"}, [80 * GIB], "no dflash drafter"),
+        ({"speculate": "none", "draft": "someone/drafter"}, [80 * GIB], "takes no --draft"),
         ({"adapter": "missing"}, [], "name it with --model"),
         ({"engine": "openai"}, [], "needs --url"),
         ({"url": "http://127.0.0.1", "model": "m", "adapter": "a"}, [], "--adapter is for"),

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 import torch
-from filelock import FileLock
 from safetensors.torch import load_file
 
+from imgx.dataset.disk import locked
 from imgx.train import loop, output
 
 
@@ -69,8 +69,8 @@ def test_a_changed_setting_is_refused_by_name(train, base, tmp_path, write_scene
     assert "other scenes" in train("expander", base, tmp_path, scenes=write_scenes(records[:6]), status=2).stderr
     assert "did not write" in train("drafter", base, tmp_path, "--overwrite", status=2).stderr
     assert "written over" in train("expander", tmp_path, tmp_path, "--overwrite", status=2).stderr
-    with FileLock(checkpoint(tmp_path).with_name("lock")):
-        assert "another training" in train("expander", base, tmp_path, status=2).stderr
+    with open(locked(checkpoint(tmp_path).with_name("lock"), tmp_path)):
+        assert "another imgx run" in train("expander", base, tmp_path, status=2).stderr
     assert "done already" in train("expander", base, tmp_path).stderr
     assert checkpoint(tmp_path).read_bytes() == saved
     assert "Step 1 of 2" in train("expander", base, tmp_path, "--rank", 4, "--overwrite").stderr

@@ -11,8 +11,3 @@ class UsageError(ImgxError):
     """Wrong use or unreadable input."""
 
     status = 2
-
-
-def brief(cause: object) -> str:
-    """A library's or a server's words, as one short line."""
-    return " ".join(str(cause).split())[:300]

@@ -5,7 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from imgx.errors import UsageError, brief
+from imgx.errors import UsageError
+from imgx.wording import brief
 
 
 def download(
@@ -24,7 +25,7 @@ def download(
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         cause = "it is not a folder here, or a model on the hub. Check the name; if it is private, run `hf auth login`"
     except Exception as error:  # the hub's errors and those of its HTTP client share no other base
-        cause = f"{brief(error).rstrip('.')}. Check the network and `hf auth login`, or name a local folder"
+        cause = f"check the network and `hf auth login`, or name a local folder ({brief(error)})"
     raise UsageError(f"cannot get {repo}: {cause}. {advice}".rstrip())
 
 

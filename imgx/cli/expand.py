@@ -12,6 +12,7 @@ from imgx.cli.params import FiniteRange
 from imgx.cli.streams import say
 from imgx.scenes import limits
 from imgx.scenes.row import Row
+from imgx.wording import counted
 
 if TYPE_CHECKING:
     from imgx.expand.engine import Engine, Setup
@@ -83,7 +84,7 @@ def _run(
     with SceneFile(output, settings, overwrite) as store, Reporter(store, plan := store.plan(rows)) as report:
         if not plan.pending:
             return
-        say(f"Expanding {len(plan.pending):,} prompts with {setup.describe()}.")
+        say(f"Expanding {counted(len(plan.pending), 'prompt')} with {setup.describe()}.")
         setup, starting = _engine(setup)
         tuned = bool(tuned_base(setup.adapter) or tuned_base(setup.model))
         policy, tally = Policy(tuned, aspect, temperature, setup.seed, attempts), Tally()

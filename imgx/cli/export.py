@@ -10,6 +10,7 @@ from imgx.dataset import export as exporting
 from imgx.dataset.samples import count_listed, read_samples
 from imgx.errors import UsageError
 from imgx.scenes.notes import Notes
+from imgx.wording import counted
 
 
 @click.command()
@@ -29,4 +30,4 @@ def export(folders: tuple[Path, ...], to: str, output: Path, shard_size: int) ->
     with tqdm(samples, total=sum(map(count_listed, folders)), unit="image", disable=None) as bar:
         count = exporting.export(bar, to, output, shard_size, notes)
     say_notes(notes)
-    say(f"{count} images in {output}")
+    say(f"{counted(count, 'image')} in {output}")

@@ -9,6 +9,7 @@ from imgx.cli.streams import say, say_notes, show
 from imgx.dataset.gallery import write_gallery
 from imgx.dataset.samples import count_listed
 from imgx.scenes.notes import Notes
+from imgx.wording import counted
 
 
 @click.command()
@@ -19,5 +20,5 @@ def gallery(folder: Path) -> None:
     with tqdm(total=count_listed(folder), unit="image", disable=None) as bar:
         page, count = write_gallery(folder, notes, bar.update)
     say_notes(notes)
-    say(f"{count} images. Open the page in a browser:")
+    say(f"{counted(count, 'image')}. Open the page in a browser:")
     show([str(page)])

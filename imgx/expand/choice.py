@@ -10,6 +10,7 @@ from imgx.expand.marker import drafter_target
 from imgx.expand.models import adapter_base, model_name
 from imgx.expand.openai_engine import endpoint
 from imgx.expand.presets import CPU_MODEL, Preset, default_model, preset_for
+from imgx.wording import counted
 
 _CONCURRENCY = {"sglang": 64, "transformers": 32, "openai": 16}
 _ONLY_FOR = {
@@ -52,7 +53,7 @@ def choose(options: Options, cards: list[int]) -> Setup:
 
     gpus = options.gpus or options.tp
     if (options.gpus or options.tp > 1) and gpus > len(cards):
-        raise UsageError(f"{'--gpus' if options.gpus else '--tp'} {gpus}, but torch sees {len(cards)} GPUs")
+        raise UsageError(f"{'--gpus' if options.gpus else '--tp'} {gpus}, but torch sees {counted(len(cards), 'GPU')}")
     if gpus % options.tp:
         raise UsageError(f"--gpus {gpus} is not a multiple of --tp {options.tp}")
     model = options.model or adapter_base(options.adapter) or drafter_target(options.draft)

@@ -16,10 +16,11 @@ from urllib.request import Request as Post
 
 import msgspec
 
-from imgx.errors import ImgxError, UsageError, brief
+from imgx.errors import ImgxError, UsageError
 from imgx.expand.engine import Reply, Request, Setup
 from imgx.expand.grammar import standard_schema
 from imgx.expand.reply import MAX_TOKENS
+from imgx.wording import brief
 
 KEY_VARIABLE = "IMGX_API_KEY"
 _PAUSES = (0.5, 2, 8, 20)  # seconds before each further try

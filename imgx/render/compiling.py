@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from imgx.errors import brief
+from imgx.wording import brief
 
 _POINTWISE_HEAVY = {"FeedForward", "Ideogram4MLP", "Ideogram46MLP"}
 

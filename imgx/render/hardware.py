@@ -10,6 +10,7 @@ import psutil
 
 from imgx.errors import UsageError
 from imgx.gpus import gpu_memory
+from imgx.wording import counted
 
 # Round figures, of which only the ratios matter: bytes a second between workers.
 LINKS = {"NVLink": 100e9, "PCIe": 6e9, "the network": 3e9, "loopback": 2e9}
@@ -44,7 +45,7 @@ def find_hardware(device: str, gpus: int | None, nodes: int = 1, dry_run: bool =
                 "cuda", workers * nodes, 80e9, "NVLink" if nodes == 1 else "the network", nodes, assumed=True
             )
         advice = "Ask for fewer" if cards else f"To run on the CPU, use --device cpu --gpus {workers}"
-        raise UsageError(f"this needs {workers} CUDA GPU{'s' * (workers > 1)}, and PyTorch sees {len(cards)}. {advice}")
+        raise UsageError(f"this needs {counted(workers, 'CUDA GPU')}, and PyTorch sees {len(cards)}. {advice}")
     link = "the network" if nodes > 1 else "NVLink" if _has_nvlink() else "PCIe"
     return Hardware("cuda", workers * nodes, min(cards[:workers]), link, nodes, min(_threads(workers), 8))
 

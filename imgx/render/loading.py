@@ -7,11 +7,12 @@ import diffusers
 import torch
 import transformers
 
-from imgx.errors import UsageError, brief
+from imgx.errors import UsageError
 from imgx.parallel.team import Mesh
 from imgx.render.families.base import TEXT
 from imgx.render.model import Model
 from imgx.render.wire import Weights
+from imgx.wording import brief
 
 
 def load_pipeline(model: Model, weights: Weights, mesh: Mesh, device: torch.device, dtype: torch.dtype) -> Any:

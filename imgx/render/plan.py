@@ -7,6 +7,7 @@ from typing import Any
 from imgx.render.hardware import Hardware
 from imgx.render.model import Model
 from imgx.render.planner import Layout, Shape, estimate, largest_shape
+from imgx.wording import counted
 
 _BYTES_A_PIXEL = {"png": 1.8, "jpg": 0.55, "webp": 0.3}  # round figures for photographs
 
@@ -24,11 +25,11 @@ class Plan:
         stages = [f"{stage['width']}x{stage['height']}" for stage in self._stages()]
         sizes = f"{'up to ' * (len({s[:2] for s in self.shapes}) > 1)}{shape.width}x{shape.height}"
         cascade = f", by way of {' and '.join(stages[:-1])}" * (len(stages) > 1)
-        devices = _counted(hardware.workers, "GPU" if hardware.device == "cuda" else "CPU worker")
-        parts = [_counted(layout.replicas, "replica"), _counted(layout.branches, "guidance branch", "es")]
-        parts.append(_counted(layout.patches, "patch", "es") + f" ({layout.context})" * (layout.patches > 1))
+        devices = counted(hardware.workers, "GPU" if hardware.device == "cuda" else "CPU worker")
+        parts = [counted(layout.replicas, "replica"), counted(layout.branches, "guidance branch", "es")]
+        parts.append(counted(layout.patches, "patch", "es") + f" ({layout.context})" * (layout.patches > 1))
         return [
-            f"Rendering {_counted(images, 'image')} with {self.model.name} at {sizes}{cascade}.",
+            f"Rendering {counted(images, 'image')} with {self.model.name} at {sizes}{cascade}.",
             f"{devices} = {' x '.join(parts)}: {layout.reason}.",
         ]
 
@@ -71,7 +72,3 @@ class Plan:
             }
             for s in largest_shape(self.shapes).stages(self.model)
         ]
-
-
-def _counted(number: int, noun: str, plural: str = "s") -> str:
-    return f"{number:,} {noun}{plural * (number != 1)}"

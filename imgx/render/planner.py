@@ -11,6 +11,7 @@ from imgx.render import costs
 from imgx.render.hardware import LINKS, Hardware
 from imgx.render.model import Model
 from imgx.render.stages import Stage, plan_stages
+from imgx.wording import counted
 
 FEW_STEPS = 16  # below this, one step differs too much from the next for stale keys and values
 # What patches cost beyond their share of the work, fitted to the DistriFusion paper's A100 timings.
@@ -136,7 +137,7 @@ def choose_layout(model: Model, hardware: Hardware, shapes: Counter[Shape], wish
     elif chosen.replicas == hardware.workers:
         reason = "whole images on each worker finish soonest"
     else:
-        reason = f"with {images} image{'s' * (images > 1)}, sharing each one over {hardware.link} finishes soonest"
+        reason = f"with {counted(images, 'image')}, sharing each one over {hardware.link} finishes soonest"
     if few_steps and chosen.patches > 1 and not wishes.context:
         reason += f"; under {FEW_STEPS} steps, patches are synchronous"
 
@@ -170,6 +171,6 @@ def _splits(model: Model, hardware: Hardware, shapes: Counter[Shape], wishes: Wi
         asked = f"{wishes.patches or 'any'} patches x {2 if wishes.cfg_split else '1 or 2'} guidance branches"
         one = " (one replica across nodes)" if hardware.nodes > 1 else ""
         raise UsageError(
-            f"{workers} workers cannot be replicas x {asked}{one}. Change --gpus, --patches or --cfg-split"
+            f"{counted(workers, 'worker')} cannot be replicas x {asked}{one}. Change --gpus, --patches or --cfg-split"
         )
     return splits

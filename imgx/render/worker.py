@@ -18,8 +18,9 @@ from pathlib import Path
 
 import msgspec
 
-from imgx.errors import ImgxError, brief
+from imgx.errors import ImgxError
 from imgx.render.wire import HEARTBEAT, Report
+from imgx.wording import brief
 
 
 class Line:

@@ -42,7 +42,7 @@ def test_a_trained_drafter_names_its_target(tmp_path):
     ("options", "cards", "message"),
     [
         ({"gpus": 8}, [], "sees 0 GPUs"),
-        ({"tp": 2}, [80 * GIB], "sees 1 GPUs"),
+        ({"tp": 2}, [80 * GIB], "sees 1 GPU$"),
         ({"gpus": 3, "tp": 2}, [80 * GIB] * 4, "not a multiple"),
         ({}, [11 * GIB], "wants 19 GiB"),
         ({"draft": "someone/drafter"}, [], "--draft is for --engine sglang"),

@@ -1,7 +1,7 @@
 """The figures in docs/benchmarks.md, on this machine's hardware: `python -m benchmarks [SUITE]...`.
 
 Each suite prints JSON lines, and can be run alone with its own options, as in `python -m benchmarks.render --help`.
-`benchmarks.train` stands apart, since it takes two data files and about an hour.
+`benchmarks.train` stands apart, since it takes two data files and over an hour.
 """
 
 import subprocess

@@ -1,4 +1,4 @@
-"""Distil a template teacher into a small student, train three drafters for it, and measure them all.
+"""Distil a template teacher into a small student, train four drafters for it, and measure them all.
 
     python -m benchmarks.train evaluation_metadata.jsonl PartiPrompts.tsv --dtype bfloat16
 
@@ -32,17 +32,18 @@ from imgx.scenes.row import Row
 
 ROOT = Path(__file__).parents[1]
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEACHER_SCENES, DRAFTER_PROMPTS = 1000, 400
+TEACHER_SCENES, DRAFTER_PROMPTS, FREE_FORM_PROMPTS = 1000, 400, 1000
 STUDENT = "--epochs 1 --batch-size 4 --learning-rate 1e-3 --rank 16 --holdout 0.03"
 DRAFTER = "--epochs 2 --batch-size 2 --learning-rate 1.5e-3 --anchors 32 --layers 2"
+DRAFTERS = ("no-markov", "cold", "warm", "mixed")
 # What a model chooses to say: a number, or a string that is neither a key nor an element's type.
 _VALUE = re.compile(r'"type":"\w+"|"\w+":|"(?P<string>(?:[^"\\]|\\.)*)"?|(?P<number>\d+)')
 
 Sets = dict[str, list[Record]]
 
 
-def prompt_sets(geneval_file: Path, parti_file: Path, count: int) -> tuple[list[Record], list[Record], Sets]:
-    """The teacher's scenes, the drafters' prompts, and three sets of prompts that are in neither."""
+def prompt_sets(geneval_file: Path, parti_file: Path, count: int) -> tuple[list[Record], Sets, Sets]:
+    """The teacher's scenes, the drafters' prompts by kind, and three sets of prompts that are in neither."""
     stream = ({"id": f"template-{n}", "prompt": text, "scene": scene} for n, (text, scene) in enumerate(lessons(0)))
     taught, drafted = list(islice(stream, TEACHER_SCENES)), list(islice(stream, DRAFTER_PROMPTS))
     seen = {record["prompt"].lower() for record in taught + drafted}
@@ -50,11 +51,14 @@ def prompt_sets(geneval_file: Path, parti_file: Path, count: int) -> tuple[list[
     random.Random(0).shuffle(parti)
     sources = {"templates": stream, "geneval": geneval.read_cases(geneval_file, count), "parti": parti}
     unseen = {name: (case for case in cases if case["prompt"].lower() not in seen) for name, cases in sources.items()}
-    return taught, drafted, {name: list(islice(cases, count)) for name, cases in unseen.items()}
+    sets = {name: list(islice(cases, count)) for name, cases in unseen.items()}
+    measured = {case["prompt"].lower() for cases in sets.values() for case in cases}
+    free_form = [case for case in unseen["parti"] if case["prompt"].lower() not in measured]
+    return taught, {"templates": drafted, "parti": free_form[:FREE_FORM_PROMPTS]}, sets
 
 
-def train(kind: str, scenes: Path, model: str, output: Path, options: Sequence[str]) -> Record:
-    command = [*IMGX, "train", kind, str(scenes), "--model", model, "-o", str(output), *options]
+def train(kind: str, scenes: Sequence[Path], model: str, output: Path, options: Sequence[str]) -> Record:
+    command = [*IMGX, "train", kind, *map(str, scenes), "--model", model, "-o", str(output), *options]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
@@ -199,20 +203,26 @@ def main(
     student, precision = output.resolve() / "student", ["--dtype", dtype]
     output.mkdir(parents=True, exist_ok=True)
     (teacher := output / "teacher.jsonl").write_text("".join(json.dumps(record) + "\n" for record in taught))
-    show("student_training", train("expander", teacher, BASE, student, [*STUDENT.split(), *precision]))
+    show("student_training", train("expander", [teacher], BASE, student, [*STUDENT.split(), *precision]))
     if only != "drafter":
         for name, model in (("base", BASE), ("student", str(student))):
             for figure in first_try(model, sets, output / f"{name}-first-try.jsonl", tuned=name == "student"):
                 show("first_try", {"model": name, **figure})
     if only != "expander":
         greedy = ["--model", str(student), "--engine", "transformers", "--temperature", "0", "--attempts", "1"]
-        plain, cold, warm = drafters = [student.with_name(name) for name in ("no-markov", "cold", "warm")]
-        scenes = output / "student-scenes.jsonl"
+        plain, cold, warm, mixed = drafters = [student.with_name(name) for name in DRAFTERS]
+        templates, parti = (output / f"student-{kind}.jsonl" for kind in drafted)
         if not any(folder.exists() for folder in drafters):  # a drafter resumes only on the very same scenes
-            geneval.expand(drafted, scenes, greedy)
+            for cases, scenes in zip(drafted.values(), (templates, parti), strict=True):
+                geneval.expand(cases, scenes, greedy)
         markov = ["--markov-rank", "64"]
-        for folder, own in {plain: ["--markov-rank", "0"], cold: markov, warm: [*markov, "--init", str(plain)]}.items():
-            figures = train("drafter", scenes, str(student), folder, [*DRAFTER.split(), *own, *precision])
+        for folder, files, own in (
+            (plain, [templates], ["--markov-rank", "0"]),
+            (cold, [templates], markov),
+            (warm, [templates], [*markov, "--init", str(plain)]),
+            (mixed, [templates, parti], [*markov, "--init", str(warm)]),
+        ):
+            figures = train("drafter", files, str(student), folder, [*DRAFTER.split(), *own, *precision])
             show("drafter_training", figures)
         for figure in drafting(sglang_python, student, drafters, sets):
             show("acceptance", figure)

@@ -31,8 +31,10 @@ def test_prompts_that_were_trained_on_are_never_measured(tmp_path):
     taught = [prompt for prompt, _ in islice(lessons(0), 2)]
     cases = [{"prompt": prompt, "tag": "", "include": []} for prompt in (taught[0], "a cup")]
     (tmp_path / "geneval.jsonl").write_text("\n".join(map(json.dumps, cases)))
-    (tmp_path / "parti.tsv").write_text(f"Prompt\n{taught[1].upper()}\nbond\n")
+    (tmp_path / "parti.tsv").write_text(f"Prompt\n{taught[1].upper()}\nbond\nBond\nmoss\nsalt\n")
     first, second, sets = prompt_sets(tmp_path / "geneval.jsonl", tmp_path / "parti.tsv", 2)
     prompts = {name: [case["prompt"] for case in cases] for name, cases in sets.items()}
-    assert (prompts["geneval"], prompts["parti"]) == (["a cup"], ["bond"])
-    assert len(set(prompts["templates"]) - {record["prompt"] for record in first + second}) == 2
+    assert prompts["geneval"] == ["a cup"]
+    measured, drafted = ({case["prompt"].lower() for case in cases} for cases in (sets["parti"], second["parti"]))
+    assert drafted and not measured & drafted and measured | drafted == {"bond", "moss", "salt"}
+    assert len(set(prompts["templates"]) - {record["prompt"] for record in first + second["templates"]}) == 2

@@ -38,20 +38,8 @@ class Bench:
         self.native = self.model.native[0] * self.model.scale
 
     def imgx(self, side: int, *flags: object) -> list[object]:
-        device = ("--device", self.hardware.device, "--gpus", 1)
-        return [
-            "imgx",
-            "render",
-            "{prompts}",
-            "-o",
-            "{out}",
-            "--model",
-            self.model.name,
-            "--res",
-            side,
-            *device,
-            *flags,
-        ]
+        settings = ("--model", self.model.name, "--res", side, "--device", self.hardware.device, "--gpus", 1)
+        return ["imgx", "render", "{prompts}", "-o", "{out}", *settings, *flags]
 
     def stock(self, side: int, batch: int = 1) -> list[object]:
         return ["benchmarks.stock", fetch(self.model)[1], "{prompts}", "{out}", side, batch]
@@ -78,12 +66,14 @@ class Bench:
         yield {"measured": f"native {native}"} | self.race(32, {"imgx": self.imgx(native), **peers})
 
     def workers(self) -> Figures:
-        side, most = self.native * 15 // 4 if self.hardware.device == "cuda" else self.native * 6, self.hardware.workers
-        if self.hardware.device == "cpu" or most > 1:
-            one = self.imgx(side, "--direct")
-            for split in ("--no-cfg-split", "--cfg-split"):
-                two = self.imgx(side, "--direct", "--gpus", 2, split, "--patches", 1 if split == "--cfg-split" else 2)
-                yield {"measured": f"two workers at {side}, {split}"} | self.race(1, {"two": two, "one": one}, 1)
+        on_cpu, most = self.hardware.device == "cpu", self.hardware.workers
+        side = self.native * 6 if on_cpu else self.native * 15 // 4
+        splits = {"patches": ("--patches", 2, "--no-cfg-split"), "guidance split": ("--patches", 1, "--cfg-split")}
+        cases = [(side, name) for name in splits] + [(self.native * 8, "patches")] * on_cpu
+        for size, name in cases if on_cpu or most > 1 else ():
+            one = self.imgx(size, "--direct")
+            commands = {"two": [*one, "--gpus", 2, *splits[name]], "one": one}
+            yield {"measured": f"two workers at {size}, {name}"} | self.race(1, commands, 1)
         for flags in ((), ("--direct",)) if most > 2 else ():
             commands = {"imgx": self.imgx(side, "--gpus", most, *flags), "stock, one GPU": self.stock(side)}
             yield {"measured": f"{most} GPUs at {side} {' '.join(flags)}"} | self.race(1, commands)

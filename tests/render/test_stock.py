@@ -44,7 +44,7 @@ def test_each_family_on_three_uneven_bands(imgx, rows, tmp_path, family, loras):
     flags = ["--model", "model", "--res", "64x80", "--steps", 3, "--direct"]
     for seed, (name, weight) in enumerate(loras.items(), 1):
         pipelines.write_lora(pipe, tmp_path / f"{name}.safetensors", seed)
-        flags += ["--lora", f"{name}.safetensors:{weight}"]
+        flags += ["--lora", f"{name}.safetensors" if weight == 1 else f"{name}.safetensors:{weight}"]
     caption = scene([("a red circle", (0, 0, 500, 500))])
     inputs = [{"prompt": PROMPT, "guidance": 3}, {"prompt": PROMPT}]
     inputs += [{"prompt": PROMPT, "scene": caption}] * family.startswith("ideogram")

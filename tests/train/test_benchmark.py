@@ -31,10 +31,16 @@ def test_prompts_that_were_trained_on_are_never_measured(tmp_path):
     taught = [prompt for prompt, _ in islice(lessons(0), 2)]
     cases = [{"prompt": prompt, "tag": "", "include": []} for prompt in (taught[0], "a cup")]
     (tmp_path / "geneval.jsonl").write_text("\n".join(map(json.dumps, cases)))
-    (tmp_path / "parti.tsv").write_text(f"Prompt\n{taught[1].upper()}\nbond\nBond\nmoss\nsalt\n")
+    (tmp_path / "parti.tsv").write_text(f"Prompt\n{taught[1].upper()}\nbond\n")
     first, second, sets = prompt_sets(tmp_path / "geneval.jsonl", tmp_path / "parti.tsv", 2)
     prompts = {name: [case["prompt"] for case in cases] for name, cases in sets.items()}
-    assert prompts["geneval"] == ["a cup"]
-    measured, drafted = ({case["prompt"].lower() for case in cases} for cases in (sets["parti"], second["parti"]))
-    assert drafted and not measured & drafted and measured | drafted == {"bond", "moss", "salt"}
+    assert (prompts["geneval"], prompts["parti"]) == (["a cup"], ["bond"])
     assert len(set(prompts["templates"]) - {record["prompt"] for record in first + second["templates"]}) == 2
+
+
+def test_free_form_prompts_are_measured_or_trained_on_but_never_both(tmp_path):
+    (tmp_path / "geneval.jsonl").write_text(json.dumps({"prompt": "a cup", "tag": "", "include": []}))
+    (tmp_path / "parti.tsv").write_text("Prompt\nbond\nBond\nmoss\nsalt\n")
+    _, trained_on, sets = prompt_sets(tmp_path / "geneval.jsonl", tmp_path / "parti.tsv", 2)
+    measured, drafted = ({case["prompt"].lower() for case in cases} for cases in (sets["parti"], trained_on["parti"]))
+    assert drafted and not measured & drafted and measured | drafted == {"bond", "moss", "salt"}
